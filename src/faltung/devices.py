@@ -1,0 +1,38 @@
+"""Describe a torch device, and allocate on it."""
+
+import functools
+import platform
+
+import torch
+
+from faltung.problem import Device, Ints
+
+
+@functools.cache
+def _describe_gpu(index: int) -> Device:
+    gpu = torch.cuda.get_device_properties(index)
+    return Device(
+        "cuda",
+        index,
+        gpu.name,
+        (gpu.major, gpu.minor),
+        gpu.multi_processor_count,
+        gpu.shared_memory_per_block_optin,
+    )
+
+
+def describe(device: torch.device | str) -> Device:
+    device = torch.device(device)
+    if device.type == "cuda":
+        return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
+    return Device(device.type, name=f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}")
+
+
+def allocate(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    """Uninitialised memory on the CPU or the current GPU, for a tensor whose every element gets written.
+
+    These are Inductor's allocators: they skip the dispatcher, and deterministic mode's fill with NaN.
+    """
+    guards = torch._C._dynamo.guards
+    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
+    return empty(shape, strides, dtype)

@@ -1,0 +1,1 @@
+"""Compile Triton kernels in the background and launch them with little host time."""

@@ -1,0 +1,114 @@
+"""A pool of compiler processes that grows on demand and shrinks when idle."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+
+from faltung.launch.worker import Binary, Request
+
+IDLE_SECONDS = 20
+MOST_WORKERS = 16
+
+
+class CompileError(RuntimeError):
+    pass
+
+
+def _start_worker() -> subprocess.Popen[bytes]:
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    # Its own session keeps Ctrl-C away from it; it ends when its input closes.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", "from faltung.launch.worker import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+class _Pool:
+    def __init__(self) -> None:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        self._vacancies = max(1, min(MOST_WORKERS, (os.cpu_count() or 1) // ranks))
+        self._idle = 0
+        self._lock = threading.Lock()
+        self._order = itertools.count()
+        self._queue: queue.PriorityQueue[tuple[bool, int, Request]] = queue.PriorityQueue()
+        self._binaries: dict[Request, Future[Binary]] = {}
+        self._waiting: set[Request] = set()
+
+    def submit(self, request: Request, urgent: bool) -> Future[Binary]:
+        with self._lock:
+            is_new = request not in self._binaries
+            if is_new:
+                self._binaries[request] = Future()
+                self._waiting.add(request)
+            if is_new or (urgent and request in self._waiting):
+                self._queue.put((not urgent, next(self._order), request))
+                if len(self._waiting) > self._idle and self._vacancies:
+                    self._vacancies -= 1
+                    self._idle += 1
+                    threading.Thread(target=self._feed_worker, name="faltung-compiler", daemon=True).start()
+            return self._binaries[request]
+
+    def _take(self) -> Request | None:
+        """The next request, or None once this thread has given up its place."""
+        while True:
+            try:
+                request = self._queue.get(timeout=IDLE_SECONDS)[2]
+            except queue.Empty:
+                request = None
+            with self._lock:
+                if request in self._waiting:
+                    self._waiting.remove(request)
+                    self._idle -= 1
+                    return request
+                if request is None and not self._waiting:
+                    self._idle -= 1
+                    self._vacancies += 1
+                    return None
+
+    def _feed_worker(self) -> None:
+        worker = None
+        with contextlib.ExitStack() as workers:
+            while request := self._take():
+                try:
+                    worker = worker or workers.enter_context(_start_worker())
+                    assert worker.stdin and worker.stdout
+                    pickle.dump(request, worker.stdin)
+                    worker.stdin.flush()
+                    answer = pickle.load(worker.stdout)
+                except Exception as error:
+                    answer, worker = f"the compiler's process failed: {error!r}", None
+                with self._lock:
+                    self._idle += 1
+                if isinstance(answer, Binary):
+                    self._binaries[request].set_result(answer)
+                else:
+                    self._binaries[request].set_exception(CompileError(f"{request.kernel}: {answer}"))
+
+
+def _reset() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=_reset)
+
+
+def start(request: Request) -> None:
+    _pool.submit(request, urgent=False)
+
+
+def binary(request: Request) -> Binary:
+    """Wait for a kernel, which moves ahead of those that nobody waits for yet."""
+    return _pool.submit(request, urgent=True).result()

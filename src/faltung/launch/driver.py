@@ -1,0 +1,95 @@
+"""Load and launch binaries through the CUDA driver.
+
+A launch rewrites only the arguments that change, so its host time doesn't grow with the many sizes and
+strides that let one binary serve many layers. It also needs no C compiler, unlike Triton's launcher.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+
+import torch
+
+from faltung.launch.worker import Binary
+
+_MAX_DYNAMIC_SHARED_MEMORY = 8
+_OUT_OF_MEMORY = 2
+_SLOT = 8
+_SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours leave them null
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_memory", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(status, ctypes.byref(text))
+        error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+        raise error(f"CUDA error: {(text.value or b'unknown').decode()} (driver status {status})")
+
+
+def _ensure_context(index: int) -> None:
+    """A thread that has only used cached memory has no current context yet."""
+    cuda, context, device = _library(), ctypes.c_void_p(), ctypes.c_int()
+    _check(cuda.cuCtxGetCurrent(ctypes.byref(context)))
+    if not context:
+        _check(cuda.cuDeviceGet(ctypes.byref(device), index))
+        _check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+        _check(cuda.cuCtxSetCurrent(context))
+
+
+@functools.cache
+def _load(binary: Binary, index: int) -> ctypes.c_void_p:
+    cuda, module, function = _library(), ctypes.c_void_p(), ctypes.c_void_p()
+    _check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
+    _check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
+    _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory))
+    return function
+
+
+def bind(
+    binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str]
+) -> Callable[..., None]:
+    """A launcher for the calling thread alone.
+
+    Each parameter is a fixed int, or the `struct` code of a value that each call passes, in order.
+    """
+    _ensure_context(index)
+    function = _load(binary, index)
+    parameters = [*parameters, *[0] * _SCRATCH_POINTERS]
+    # The values that change come first, so that one `pack_into` writes them all.
+    slots = sorted(range(len(parameters)), key=lambda i: isinstance(parameters[i], int))
+    values = (ctypes.c_int64 * len(slots))(*(p if isinstance(p := parameters[i], int) else 0 for i in slots))
+    addresses = (ctypes.c_void_p * len(slots))()
+    for slot, position in enumerate(slots):
+        addresses[position] = ctypes.addressof(values) + _SLOT * slot
+    codes = (code + "x" * (_SLOT - struct.calcsize(code)) for code in parameters if isinstance(code, str))
+    pack = struct.Struct("<" + "".join(codes)).pack_into
+    config = _LaunchConfig(grid, (binary.threads, 1, 1), binary.shared_memory)
+    config_pointer, launch_kernel = ctypes.byref(config), _library().cuLaunchKernelEx
+    current_stream, tensor_type = torch._C._cuda_getCurrentRawStream, torch.Tensor
+
+    def launch(*arguments: torch.Tensor | float) -> None:
+        pack(values, 0, *[a.data_ptr() if isinstance(a, tensor_type) else a for a in arguments])
+        config.stream = current_stream(index)
+        if status := launch_kernel(config_pointer, function, addresses, None):
+            _check(status)
+
+    return launch

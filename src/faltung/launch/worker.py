@@ -1,0 +1,71 @@
+"""A compiler process: it reads requests from its parent and answers with binaries.
+
+Triton's front end holds the interpreter lock, so only processes compile in parallel. Nothing here
+imports torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pickle
+import sys
+from typing import Any, NamedTuple
+
+Path = tuple[int, ...]
+
+
+class Request(NamedTuple):
+    module: str
+    kernel: str
+    signature: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[Path, Any], ...]
+    multiples: tuple[tuple[Path, int], ...]
+    options: tuple[tuple[str, Any], ...]
+    architecture: int
+
+
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    threads: int
+    shared_memory: int
+
+
+def compile_kernel(request: Request) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    source = triton.compiler.ASTSource(
+        getattr(importlib.import_module(request.module), request.kernel),
+        dict(request.signature),
+        # Triton 3.6 wraps a constant by itself only outside tuples.
+        {path: triton.language.constexpr(value) if path[1:] else value for path, value in request.constants},
+        {path: [["tt.divisibility", factor]] for path, factor in request.multiples},
+    )
+    return triton.compile(source, GPUTarget("cuda", request.architecture, 32), dict(request.options))
+
+
+def _answer(request: Request) -> Binary | str:
+    try:
+        compiled = compile_kernel(request)
+    except Exception as error:
+        causes: list[BaseException] = [error]
+        while causes[-1].__cause__:
+            causes.append(causes[-1].__cause__)
+        return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes)
+    about = compiled.metadata
+    if about.global_scratch_size:
+        return "the kernel needs Triton's scratch allocator, which no workspace bound covers"
+    return Binary(about.name, compiled.kernel, 32 * about.num_warps, about.shared)
+
+
+def serve() -> None:
+    # The compiler prints to standard output, so answers take a descriptor of their own.
+    with os.fdopen(os.dup(1), "wb", buffering=0) as answers:
+        os.dup2(2, 1)
+        try:
+            while True:
+                pickle.dump(_answer(pickle.load(sys.stdin.buffer)), answers)
+        except (EOFError, BrokenPipeError):
+            return
