@@ -15,7 +15,7 @@ from faltung.problem import Epilogue, SumStep, TensorSpec
 def epilogue_argument(
     epilogue: Epilogue, strides_of: Callable[[TensorSpec], tuple[Any, ...]] = hinted_strides
 ) -> tuple[Any, ...]:
-    """`strides_of` gives a summed tensor one stride for each coordinate that the kernel passes to `finish`."""
+    """`strides_of` gives a summed tensor a stride for each coordinate that the kernel passes to `finish`."""
     from faltung.kernels.epilogue import EpilogueArgument
 
     number = Scalar(torch.float32)
@@ -30,6 +30,7 @@ def epilogue_argument(
         scale=number if epilogue.scale == "tensor" else None,
         channel_scales=Pointer(torch.float32, aligned=False) if epilogue.scale == "channel" else None,
         steps=steps,
+        step_count=Const(len(steps)),
         output_zero_point=Scalar(torch.int32) if epilogue.output_zero_point else None,
     )
 

@@ -15,6 +15,7 @@ class EpilogueArgument(NamedTuple):
     scale: Any
     channel_scales: Any
     steps: Any  # each ("sum", pointer, strides, scale or None) or (an activation's name, its alpha)
+    step_count: Any  # Triton 3.6 fails on `len` of a tuple that holds text or None
     output_zero_point: Any
 
 
@@ -68,7 +69,7 @@ def _quantise(value, zero_point, dtype: tl.constexpr):
 
 @triton.jit
 def _apply_step(value, step, coordinates, mask):
-    if len(step) == 2:
+    if step[0] != "sum":
         value = _activate(value, step[0], step[1])
     else:
         pointers, mask = tl.broadcast(step[1] + offset_of(coordinates, step[2]), mask)
@@ -97,7 +98,7 @@ def finish(total, epilogue, coordinates, channel_mask, mask, dtype: tl.constexpr
         total = total.to(tl.float32) * epilogue.scale
     if epilogue.channel_scales is not None:
         total = total.to(tl.float32) * tl.load(epilogue.channel_scales + channel, mask=channel_mask)
-    for i in tl.static_range(len(epilogue.steps)):
+    for i in tl.static_range(epilogue.step_count):
         total = _apply_step(total.to(tl.float32), epilogue.steps[i], coordinates, mask)
     if dtype.is_floating():
         result = total.to(tl.float32).to(dtype)

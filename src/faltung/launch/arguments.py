@@ -51,7 +51,7 @@ class Multiple:
 
 
 def hinted(value: int, dtype: torch.dtype) -> Const | Multiple | int:
-    """A stride or size, with just what the compiler must know to move `dtype` in vectors of up to 16 bytes."""
+    """A stride or size, with what the compiler must know to move `dtype` in vectors of up to 16 bytes."""
     if value == 1:
         return Const(1)
     factor = 16 // dtype.itemsize

@@ -39,8 +39,7 @@ def compile_kernel(request: Request) -> Any:
     source = triton.compiler.ASTSource(
         getattr(importlib.import_module(request.module), request.kernel),
         dict(request.signature),
-        # Triton 3.6 wraps a constant by itself only outside tuples.
-        {path: triton.language.constexpr(value) if path[1:] else value for path, value in request.constants},
+        dict(request.constants),
         {path: [["tt.divisibility", factor]] for path, factor in request.multiples},
     )
     return triton.compile(source, GPUTarget("cuda", request.architecture, 32), dict(request.options))
