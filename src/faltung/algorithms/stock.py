@@ -1,0 +1,251 @@
+"""The algorithm `torch`: PyTorch's own kernels, called past any override in the dispatcher."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
+from faltung.algorithms.windows import copy_window
+from faltung.devices import allocate
+from faltung.problem import Problem, TensorSpec
+
+OPERATORS = ("convolution", "_convolution", "convolution_backward")
+_CACHE_LINE = 64
+_TF32_CONFLICT = "PyTorch's gradients follow torch.backends.cudnn.conv.fp32_precision, which allows TF32"
+
+
+class _Guard(threading.local):
+    """True inside `with inside_stock:`. The stock `convolution` calls `_convolution` through the dispatcher."""
+
+    depth = 0
+
+    def __bool__(self) -> bool:
+        return self.depth > 0
+
+    def __enter__(self) -> None:
+        self.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.depth -= 1
+
+
+inside_stock = _Guard()
+
+
+@functools.cache
+def stock_kernels() -> dict[str, dict[str, Any]]:
+    """`stock_kernels()["CUDA"]["convolution"].call_boxed(keyset, ...)`. Call it before overriding them."""
+    return {
+        key: {name: torch.library.get_kernel(f"aten::{name}", key) for name in OPERATORS}
+        for key in ("CPU", "CUDA")
+    }
+
+
+class _Arguments(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool
+    output_padding: tuple[int, ...]
+    groups: int
+
+
+def _is_transposed_call(problem: Problem) -> bool:
+    if problem.kind == "dgrad":
+        return problem.transposed or problem.epilogue.bias is not None
+    return problem.kind == "wgrad" and problem.transposed
+
+
+def _is_backward_call(problem: Problem) -> bool:
+    return problem.kind == "wgrad" or (problem.kind == "dgrad" and not _is_transposed_call(problem))
+
+
+def _arguments(problem: Problem) -> _Arguments | None:
+    """The geometry in PyTorch's terms, or None where it has no words for it."""
+    transposed = _is_transposed_call(problem)
+    spare = tuple(p - q for p, q in zip(problem.padding, problem.padding_after, strict=True))
+    for padding, extra, stride, dilation in zip(
+        problem.padding, spare, problem.stride, problem.dilation, strict=True
+    ):
+        if padding < 0 or not 0 <= extra < (max(stride, dilation) if transposed else stride):
+            return None
+    if problem.flip:
+        return None
+    output_padding = spare if transposed else (0,) * problem.rank
+    return _Arguments(
+        problem.stride, problem.padding, problem.dilation, transposed, output_padding, problem.groups
+    )
+
+
+def _is_one_call(problem: Problem) -> bool:
+    return (
+        problem.epilogue.at_most_bias
+        and problem.epilogue.bias in (None, problem.dtype)
+        and problem.result.dtype == problem.dtype
+        and _arguments(problem) is not None
+    )
+
+
+def _must_refuse_tf32(problem: Problem) -> bool:
+    return problem.device.is_gpu and problem.dtype == torch.float32 and not problem.tf32
+
+
+def _cudnn_allows_tf32() -> bool:
+    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+def _on_cache_line(tensor: Tensor) -> Tensor:
+    """The order of a CPU matrix product's sums depends on addresses. PyTorch copies sparse views itself."""
+    if tensor.data_ptr() % _CACHE_LINE and TensorSpec.of(tensor).span == tensor.numel():
+        return tensor.clone()
+    return tensor
+
+
+class _OneCall(Runner):
+    """Neither `_convolution` nor `convolution_backward` comes back through the dispatcher's overrides."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        key = "CUDA" if problem.device.is_gpu else "CPU"
+        self._is_backward = _is_backward_call(problem)
+        kernel = stock_kernels()[key]["convolution_backward" if self._is_backward else "_convolution"]
+        self._kernel = functools.partial(
+            kernel.call_boxed, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+        )
+        arguments = _arguments(problem)
+        assert arguments is not None
+        self._arguments = arguments
+        self._strides = problem.result.strides
+        self._on_cpu = not problem.device.is_gpu
+        self._refuses_tf32 = _must_refuse_tf32(problem)
+        self._bias_sizes = [problem.output_gradient.shape[1]] if problem.bias_grad else None
+
+    def _forward(self, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
+        flags = torch._C
+        return self._kernel(
+            first,
+            second,
+            extras.bias,
+            *self._arguments,
+            flags._get_cudnn_benchmark(),
+            flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms(),
+            flags._get_cudnn_enabled(),
+            not self._refuses_tf32,
+        )
+
+    def _backward(self, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
+        if self._refuses_tf32 and _cudnn_allows_tf32():
+            raise Unsupported(_TF32_CONFLICT)
+        problem = self.problem
+        # PyTorch takes the gradient's shape and layout from the tensor that it belongs to.
+        like = allocate(*self._allocation)
+        if problem.kind == "dgrad":
+            return self._kernel(first, like, second, None, *self._arguments, (True, False, False))[0]
+        gradient, source = (first, second) if problem.transposed else (second, first)
+        _, result, bias_grad = self._kernel(
+            gradient, source, like, self._bias_sizes, *self._arguments, (False, True, problem.bias_grad)
+        )
+        if extras.bias_grad is not None:
+            extras.bias_grad.copy_(bias_grad)
+        return result
+
+    def _run(self, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
+        if self._on_cpu:
+            first, second = _on_cache_line(first), _on_cache_line(second)
+        return (self._backward if self._is_backward else self._forward)(first, second, extras)
+
+    def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        result = self._run(first, second, extras)
+        if result.stride() == self._strides:
+            return result
+        if TensorSpec.of(result).live_strides == self.problem.result.live_strides:
+            return result.as_strided_(result.shape, self._strides)
+        return allocate(*self._allocation).copy_(result)
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        result.copy_(self._run(first, second, extras))
+
+
+class _Padded(Runner):
+    """Any geometry, as an unpadded one over a copy of x that covers exactly what the taps reach."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        x = problem.x
+        size = map(sum, zip(x.shape[2:], problem.padding, problem.padding_after, strict=True))
+        self._x = TensorSpec.dense(
+            (*x.shape[:2], *size), x.dtype, not x.is_channels_first and x.is_channels_last
+        )
+        w = problem.w
+        w = TensorSpec.dense(w.shape, w.dtype, not w.is_channels_first and w.is_channels_last)
+        self._inner = _OneCall(replace(problem, x=self._x, w=w, padding=(0,) * problem.rank, flip=False))
+        self._flipped = tuple(range(2, 2 + problem.rank)) if problem.flip else ()
+
+    def _flip(self, weight: Tensor) -> Tensor:
+        return weight.flip(self._flipped) if self._flipped else weight
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        problem, x = self.problem, self._x
+        if problem.kind == "dgrad":
+            copy_window(self._inner(first, self._flip(second)), result, problem.padding)
+            return
+        padded = allocate(x.shape, x.strides, x.dtype, problem.device)
+        copy_window(first, padded, tuple(-before for before in problem.padding))
+        if problem.kind == "forward":
+            self._inner.write(padded, self._flip(second), result, NO_EXTRAS)
+        else:
+            result.copy_(self._flip(self._inner(padded, second)))
+
+
+class Stock:
+    name = "torch"
+
+    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
+        yield self.candidate(problem, self.name)
+
+    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
+        if candidate_id != self.name:
+            raise Unsupported(f"{candidate_id!r} is not a candidate of torch, whose only id is 'torch'")
+        if problem.is_integer:
+            raise Unsupported("PyTorch has no integer convolution with int32 sums")
+        if _must_refuse_tf32(problem) and _cudnn_allows_tf32():
+            from faltung.algorithms.finish import raw_problem
+
+            if _is_backward_call(problem if _is_one_call(problem) else raw_problem(problem)):
+                raise Unsupported(_TF32_CONFLICT)
+        unknown = {
+            "batch_invariant",
+            "tensor_core",
+            "direct",
+            "winograd",
+            "fft",
+            "rounds_twice",
+            "spreads_nan",
+        }
+        if problem.device.is_gpu:
+            return Candidate(self.name, None, unknown=frozenset(unknown | {"deterministic"}))
+        return Candidate(
+            self.name,
+            None,
+            frozenset({"deterministic"}),
+            frozenset(unknown - {"tensor_core"}),
+            any_alignment=True,
+        )
+
+    def build(self, problem: Problem, candidate: Candidate) -> Runner:
+        if _is_one_call(problem):
+            return _OneCall(problem)
+        from faltung.algorithms.finish import Finished, raw_problem
+
+        raw = raw_problem(problem)
+        return Finished(problem, _OneCall(raw) if _is_one_call(raw) else _Padded(raw))
+
+
+ALGORITHM = Stock()
