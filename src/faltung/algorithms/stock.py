@@ -22,7 +22,7 @@ _TF32_CONFLICT = "PyTorch's gradients follow torch.backends.cudnn.conv.fp32_prec
 
 
 class _Guard(threading.local):
-    """True inside `with inside_stock:`. The stock `convolution` calls `_convolution` through the dispatcher."""
+    """True inside `with inside_stock:`, for the stock `convolution`, which dispatches to `_convolution`."""
 
     depth = 0
 
