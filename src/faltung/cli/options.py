@@ -1,0 +1,242 @@
+"""Options that commands share. A parameter annotated with a group stands for all of the group's options:
+
+def tune(workloads: Workloads, setup: Setup, flags: PolicyFlags, as_json: Json = False) -> None: ...
+
+app.command()(with_options(tune))
+"""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+from typer import Argument, Option
+
+from faltung.cli.output import fail
+from faltung.errors import FaltungError, PlanFileError
+from faltung.policy import SEARCH_MODES, Policy, policy_from_environment
+from faltung.workloads import Layer, WorkloadError, load
+from faltung.workloads.table import parse_sizes
+
+if TYPE_CHECKING:
+    import torch
+
+    from faltung.problem import Pass
+
+Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
+
+
+class OptionGroup:
+    """A dataclass whose fields are Typer's options."""
+
+
+def _option(panel: str, text: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **more)
+
+
+_workload = functools.partial(_option, "Workloads")
+_setup = functools.partial(_option, "Tensors and device")
+_policy = functools.partial(_option, "Policy (also FALTUNG_* variables)")
+
+_WORKLOAD_HELP = (
+    "A built-in model such as resnet50, or 'models' or 'hard'; a CSV, benchdnn, MIOpen or ONNX file, or - for"
+    " standard input; a benchdnn descriptor; torchvision:NAME, timm:NAME or package.module:factory."
+)
+
+
+@dataclass(frozen=True)
+class Workloads(OptionGroup):
+    workloads: Annotated[list[str], Argument(metavar="WORKLOAD...", help=_WORKLOAD_HELP, show_default=False)]
+    batch: Annotated[int | None, _workload("Give every layer this batch size.", "N", min=1)] = None
+    input_shape: Annotated[
+        str | None, _workload("The shape of a model's input, such as 8x3x224x224.", "SHAPE", "--input")
+    ] = None
+    deconv: Annotated[
+        bool, _workload("Read benchdnn descriptors as transposed layers.", None, "--deconv")
+    ] = False
+
+    def layers(self) -> list[Layer]:
+        try:
+            shape = None if self.input_shape is None else parse_sizes(self.input_shape, "--input")
+        except ValueError as error:
+            fail(error)
+        if shape and min(shape) < 1:
+            fail(f"every size in --input must be at least 1, not {self.input_shape}")
+        layers = [
+            layer for name in self.workloads for layer in load(name, deconv=self.deconv, input_shape=shape)
+        ]
+        return [replace(layer, batch=self.batch) for layer in layers] if self.batch else layers
+
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
+_PASSES: "tuple[Pass, ...]" = ("forward", "dgrad", "wgrad")
+
+
+class Layout(StrEnum):
+    CHANNELS_FIRST = "channels_first"
+    CHANNELS_LAST = "channels_last"
+
+
+_LAYOUTS = {"nchw": Layout.CHANNELS_FIRST, "nhwc": Layout.CHANNELS_LAST} | {
+    each.value: each for each in Layout
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What `Setup` comes to on this machine."""
+
+    device: "torch.device"
+    dtype: "torch.dtype"
+    layout: Layout
+    passes: "tuple[Pass, ...]"
+
+
+def _find_device(name: str | None) -> "torch.device":
+    import torch
+
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        fail(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        fail(f"--device is {name}, but PyTorch sees {torch.cuda.device_count()} GPUs")
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@dataclass(frozen=True)
+class Setup(OptionGroup):
+    dtype: Annotated[
+        str | None,
+        _setup(
+            "float32, float16, bfloat16, float64 or int8. Default: bfloat16 on a GPU, else float32.", "DTYPE"
+        ),
+    ] = None
+    layout: Annotated[
+        str | None,
+        _setup(
+            "channels_first or channels_last. Default: channels_last on a GPU, else channels_first.", "LAYOUT"
+        ),
+    ] = None
+    passes: Annotated[
+        str | None, _setup("Some of forward,dgrad,wgrad. Default: all; forward for int8.", "PASSES")
+    ] = None
+    device: Annotated[
+        str | None, _setup("cpu, cuda or cuda:N. Default: the GPU if there is one.", "DEVICE")
+    ] = None
+
+    def target(self) -> Target:
+        """Check the options, import torch, and make the device current."""
+        dtype = self.dtype and _DTYPES.get(self.dtype.lower(), self.dtype.lower())
+        if dtype not in (None, "int8", *_DTYPES.values()):
+            fail(f"--dtype must be {', '.join(_DTYPES.values())} or int8, not {self.dtype!r}")
+        layout = _LAYOUTS.get((self.layout or "").lower().replace("-", "_"))
+        if self.layout is not None and layout is None:
+            fail(f"--layout must be channels_first or channels_last, not {self.layout!r}")
+        passes = self._passes(_PASSES[:1] if dtype == "int8" else _PASSES)
+
+        import torch
+
+        device = _find_device(self.device)
+        on_gpu = device.type == "cuda"
+        return Target(
+            device,
+            getattr(torch, dtype or ("bfloat16" if on_gpu else "float32")),
+            layout or (Layout.CHANNELS_LAST if on_gpu else Layout.CHANNELS_FIRST),
+            passes,
+        )
+
+    def _passes(self, possible: "tuple[Pass, ...]") -> "tuple[Pass, ...]":
+        if self.passes is None:
+            return possible
+        wanted = set(self.passes.lower().replace(",", " ").split())
+        if not wanted or not wanted.issubset(possible):
+            fail(f"--passes may list {', '.join(possible)} for this dtype, not {self.passes!r}")
+        return tuple(name for name in possible if name in wanted)
+
+
+CacheDir = Annotated[str | None, _policy("Where measurements are stored.", "FOLDER")]
+_ENTRIES = "algorithms, candidate ids or attributes"
+
+
+@dataclass(frozen=True)
+class PolicyFlags(OptionGroup):
+    workspace_limit: Annotated[
+        str | None, _policy("The most scratch memory a call may take: 64MiB.", "BYTES")
+    ] = None
+    deterministic: Annotated[bool | None, _policy("Give the same bits on every run.")] = None
+    batch_invariant: Annotated[bool | None, _policy("Make a sample's bits independent of its batch.")] = None
+    search: Annotated[str | None, _policy(f"How to choose: {', '.join(SEARCH_MODES)}.", "MODE")] = None
+    tune_budget: Annotated[str | None, _policy("How long to time in all; then rules decide.", "SECONDS")] = (
+        None
+    )
+    allow: Annotated[list[str] | None, _policy(f"Use only these {_ENTRIES}.", "A,B")] = None
+    deny: Annotated[list[str] | None, _policy(f"Never use these {_ENTRIES}.", "A,B")] = None
+    require: Annotated[list[str] | None, _policy("Attributes that a candidate must have.", "A,B")] = None
+    force: Annotated[
+        list[str] | None, _policy("An algorithm or candidate id; for one pass, wgrad=gemm.", "NAME")
+    ] = None
+    tf32: Annotated[bool | None, _policy("Let a GPU multiply float32 as TF32.")] = None
+    plans: Annotated[str | None, _policy("An exported file whose choices win.", "FILE")] = None
+    cache_dir: CacheDir = None
+
+    def policy(self, **defaults: Any) -> Policy:
+        """The flags, over the FALTUNG_* variables, over the command's own defaults."""
+        given = {
+            name: ",".join(value) if isinstance(value, list) else value
+            for name, value in vars(self).items()
+            if value is not None
+        }
+        unset = {
+            name: value for name, value in defaults.items() if not os.environ.get(f"FALTUNG_{name.upper()}")
+        }
+        try:
+            return policy_from_environment(**(unset | given))
+        except (TypeError, ValueError) as error:
+            fail(error)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    hints = get_type_hints(function, include_extras=True)
+    return [
+        each.replace(kind=each.KEYWORD_ONLY, annotation=hints[name])
+        for name, each in inspect.signature(function).parameters.items()
+    ]
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out a command's option groups for Typer, and turn bad input into a message and exit code 2."""
+    groups: dict[str, type] = {}
+    flat = []
+    for each in _parameters(command):
+        if each.annotation in OptionGroup.__subclasses__():
+            groups[each.name] = each.annotation
+            flat += _parameters(each.annotation)
+        else:
+            flat.append(each)
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        built = {
+            name: group(**{field.name: values.pop(field.name) for field in fields(group)})
+            for name, group in groups.items()
+        }
+        try:
+            command(**values, **built)
+        except (WorkloadError, PlanFileError) as error:
+            fail(error)
+        except FaltungError as error:
+            fail(error, code=1)
+
+    wrapper.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in flat}
+    return wrapper
