@@ -1,0 +1,45 @@
+"""From a workload's layers to the problems that a model made of them would pose."""
+
+from typing import Literal
+
+import torch
+
+from faltung.frontend.problems import layer_problems
+from faltung.frontend.state import resolve
+from faltung.policy import Policy
+from faltung.problem import PASSES, Device, Pass, Problem, TensorSpec
+from faltung.workloads import Layer
+
+Layout = Literal["channels-last", "channels-first"]
+LAYOUTS: tuple[Layout, ...] = ("channels-last", "channels-first")
+FIRST_LAYER = "conv0"
+
+
+def passes_of(layer: Layer) -> tuple[Pass, ...]:
+    """The passes of a training step: nobody asks for the gradient of a model's input."""
+    return ("forward", "wgrad") if layer.name == FIRST_LAYER else PASSES
+
+
+def problems_of(
+    layer: Layer, dtype: torch.dtype, layout: Layout, device: Device, policy: Policy
+) -> dict[Pass, Problem]:
+    """The problems that `enable` would build, by the names that the layer's user gives the passes."""
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+    last = layout == "channels-last"
+    # PyTorch has neither integer convolutions nor channels-last in 1D, so those are `conv`'s problems.
+    as_stock = dtype.is_floating_point and not (last and layer.rank == 1)
+    return layer_problems(
+        TensorSpec.dense(layer.input_shape, dtype, last),
+        TensorSpec.dense(layer.weight_shape, dtype, last),
+        device,
+        bias=layer.bias,
+        stride=layer.stride,
+        padding=layer.padding,
+        dilation=layer.dilation,
+        groups=layer.groups,
+        transposed=layer.transposed,
+        output_padding=layer.output_padding,
+        tf32=bool(resolve(policy).tf32),
+        as_stock=as_stock,
+    )
