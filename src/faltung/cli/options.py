@@ -10,7 +10,6 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from typer import Argument, Option
@@ -24,6 +23,7 @@ from faltung.workloads.table import parse_sizes
 if TYPE_CHECKING:
     import torch
 
+    from faltung.bench.layers import Layout
     from faltung.problem import Pass
 
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
@@ -49,7 +49,7 @@ _WORKLOAD_HELP = (
 
 @dataclass(frozen=True)
 class Workloads(OptionGroup):
-    workloads: Annotated[list[str], Argument(metavar="WORKLOAD...", help=_WORKLOAD_HELP, show_default=False)]
+    workloads: Annotated[list[str], Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP, show_default=False)]
     batch: Annotated[int | None, _workload("Give every layer this batch size.", "N", min=1)] = None
     input_shape: Annotated[
         str | None, _workload("The shape of a model's input, such as 8x3x224x224.", "SHAPE", "--input")
@@ -73,15 +73,11 @@ class Workloads(OptionGroup):
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 _PASSES: "tuple[Pass, ...]" = ("forward", "dgrad", "wgrad")
-
-
-class Layout(StrEnum):
-    CHANNELS_FIRST = "channels_first"
-    CHANNELS_LAST = "channels_last"
-
-
-_LAYOUTS = {"nchw": Layout.CHANNELS_FIRST, "nhwc": Layout.CHANNELS_LAST} | {
-    each.value: each for each in Layout
+_LAYOUTS: "dict[str, Layout]" = {
+    "channels-first": "channels-first",
+    "channels-last": "channels-last",
+    "nchw": "channels-first",
+    "nhwc": "channels-last",
 }
 
 
@@ -91,7 +87,7 @@ class Target:
 
     device: "torch.device"
     dtype: "torch.dtype"
-    layout: Layout
+    layout: "Layout"
     passes: "tuple[Pass, ...]"
 
 
@@ -124,7 +120,7 @@ class Setup(OptionGroup):
     layout: Annotated[
         str | None,
         _setup(
-            "channels_first or channels_last. Default: channels_last on a GPU, else channels_first.", "LAYOUT"
+            "channels-first or channels-last. Default: channels-last on a GPU, else channels-first.", "LAYOUT"
         ),
     ] = None
     passes: Annotated[
@@ -139,9 +135,9 @@ class Setup(OptionGroup):
         dtype = self.dtype and _DTYPES.get(self.dtype.lower(), self.dtype.lower())
         if dtype not in (None, "int8", *_DTYPES.values()):
             fail(f"--dtype must be {', '.join(_DTYPES.values())} or int8, not {self.dtype!r}")
-        layout = _LAYOUTS.get((self.layout or "").lower().replace("-", "_"))
+        layout = _LAYOUTS.get((self.layout or "").lower().replace("_", "-"))
         if self.layout is not None and layout is None:
-            fail(f"--layout must be channels_first or channels_last, not {self.layout!r}")
+            fail(f"--layout must be channels-first or channels-last, not {self.layout!r}")
         passes = self._passes(_PASSES[:1] if dtype == "int8" else _PASSES)
 
         import torch
@@ -151,7 +147,7 @@ class Setup(OptionGroup):
         return Target(
             device,
             getattr(torch, dtype or ("bfloat16" if on_gpu else "float32")),
-            layout or (Layout.CHANNELS_LAST if on_gpu else Layout.CHANNELS_FIRST),
+            layout or ("channels-last" if on_gpu else "channels-first"),
             passes,
         )
 

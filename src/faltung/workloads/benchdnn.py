@@ -200,7 +200,7 @@ class _Reader:
             raise ValueError(f"a batch file may describe at most {MAX_LAYERS} layers")
         deconv = self.driver == "deconv"
         for batch in self.batches:
-            name = f"conv{len(self.layers)}"
+            name = f"layer{len(self.layers) + 1}"
             self.layers.append(
                 parse_descriptor(token, self.model, name, deconv=deconv, batch=batch, bias=self.bias)
             )

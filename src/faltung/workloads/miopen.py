@@ -130,6 +130,6 @@ def read_commands(text: str, source: str, model: str) -> list[Layer]:
         if "FindConvolution" not in prefix:  # a search, not a call
             passes.update(bit for bit in _DIRECTIONS.values() if directions & bit)
     return [
-        replace(layer, name=f"conv{index}", count=max(passes.values(), default=1))
+        replace(layer, name=f"layer{index + 1}", count=max(passes.values(), default=1))
         for index, (layer, passes) in enumerate(calls.items())
     ]

@@ -144,7 +144,7 @@ def read_onnx(stream: IO[bytes], model: str, input_shape: Ints | None) -> list[L
     _set_input_shape(parsed.graph, input_shape)
     layers: list[Layer] = []
     for node, shapes in _convolutions(_infer_shapes(parsed).graph, {}):
-        name = str(node.name) or f"conv{len(layers)}"
+        name = str(node.name) or f"layer{len(layers) + 1}"
         try:
             layers.append(_layer(node, shapes, model, name))
         except (ValueError, TypeError) as error:  # TypeError: an attribute of the wrong type

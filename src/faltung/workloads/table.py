@@ -155,7 +155,7 @@ def read_csv(text: str, source: str, model: str) -> list[Layer]:
             comment = bool(row) and row[0].startswith("#") and len(row) < len(columns)
             if any(row) and row != titles and not comment:
                 with located(source, line):
-                    names = {"model": model, "name": f"conv{len(layers)}"}
+                    names = {"model": model, "name": f"layer{len(layers) + 1}"}
                     layers.append(_layer(_DEFAULTS | names | _cells(row, columns)))
             line = header.line + reader.line_num
     except csv.Error as error:

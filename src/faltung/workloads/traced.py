@@ -41,7 +41,7 @@ class _Recorder(TorchDispatchMode):
 
         layer = Layer(
             model=self.model,
-            name=self.names.get(id(w), f"conv{len(self.layers)}"),
+            name=self.names.get(id(w), f"layer{len(self.layers) + 1}"),
             count=1,
             batch=x.shape[0],
             in_channels=x.shape[1],
