@@ -1,7 +1,6 @@
 """From a workload's layers to the problems that a model made of them would pose."""
 
-import itertools
-from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -11,28 +10,23 @@ from faltung.policy import Policy
 from faltung.problem import PASSES, Device, Pass, Problem, TensorSpec
 from faltung.workloads import Layer
 
-LAYOUTS = ("channels_last", "channels_first")
-INDEPENDENT_LAYERS = "hard"  # the built-in workload that is a list of layers, not a model
+Layout = Literal["channels-last", "channels-first"]
+LAYOUTS: tuple[Layout, ...] = ("channels-last", "channels-first")
+FIRST_LAYER = "conv0"
 
 
-def training_passes(layers: Sequence[Layer]) -> list[tuple[Layer, Pass]]:
-    """Each layer's passes in a training step, where nobody asks for the gradient of a model's input."""
-    pairs: list[tuple[Layer, Pass]] = []
-    for model, group in itertools.groupby(layers, lambda layer: layer.model):
-        first, *others = group
-        is_stem = bool(others) and model != INDEPENDENT_LAYERS
-        pairs += [(first, name) for name in PASSES if not (is_stem and name == "dgrad")]
-        pairs += [(layer, name) for layer in others for name in PASSES]
-    return pairs
+def passes_of(layer: Layer) -> tuple[Pass, ...]:
+    """The passes of a training step: nobody asks for the gradient of a model's input."""
+    return ("forward", "wgrad") if layer.name == FIRST_LAYER else PASSES
 
 
 def problems_of(
-    layer: Layer, dtype: torch.dtype, layout: str, device: Device, policy: Policy
+    layer: Layer, dtype: torch.dtype, layout: Layout, device: Device, policy: Policy
 ) -> dict[Pass, Problem]:
     """The problems that `enable` would build, by the names that the layer's user gives the passes."""
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
-    last = layout == "channels_last"
+    last = layout == "channels-last"
     # PyTorch has neither integer convolutions nor channels-last in 1D, so those are `conv`'s problems.
     as_stock = dtype.is_floating_point and not (last and layer.rank == 1)
     return layer_problems(
