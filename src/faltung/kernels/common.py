@@ -62,3 +62,18 @@ def ordered_sum(values):
         if values.shape[0] > 1:
             values = tl.sum(tl.reshape(values, (2, values.shape[0] // 2, values.shape[1])), 0)
     return tl.reshape(values, (values.shape[1],))
+
+
+@triton.jit
+def along(values, axis: tl.constexpr):
+    """A vector laid along one axis of a matrix. A scalar stays as it is."""
+    if len(values.shape) == 1:
+        values = tl.expand_dims(values, 1 - axis)
+    return values
+
+
+@triton.jit
+def divide_runs(index, runs, RUN: tl.constexpr):
+    """`divide` by `runs * RUN`, in a form that shows the compiler that RUN neighbours stay neighbours."""
+    quotient, run = divide(index // RUN, runs)
+    return quotient, run * RUN + index % RUN

@@ -1,0 +1,78 @@
+"""Triton kernels on tensor cores for any geometry, which never build the unfolded input."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.algorithms.implicit_gemm import convolve, tiles, wgrad
+from faltung.algorithms.implicit_gemm.config import NAME, Config
+from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
+from faltung.algorithms.staging import Staged, staging_bytes
+from faltung.launch.kernel import triton_unavailable
+from faltung.problem import Problem
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INTEGERS = (torch.int8, torch.uint8)
+
+
+def _require_support(problem: Problem) -> None:
+    if reason := triton_unavailable(problem.device):
+        raise Unsupported(reason)
+    if problem.dtype not in (FLOATS if problem.kind == "wgrad" else FLOATS + INTEGERS):
+        raise Unsupported(f"has no {problem.kind} kernel for {problem.dtype}")
+
+
+def _kernel_problem(problem: Problem, config: Config) -> Problem:
+    """What the kernel itself computes. `Staged` does the rest."""
+    staged = with_copies(problem, config.copies)
+    sums_y = not problem.transposed and staged.y.shape == problem.y.shape
+    return staged if sums_y else replace(staged, bias_grad=False)
+
+
+def _describe(problem: Problem, config: Config) -> Candidate:
+    inner = _kernel_problem(problem, config)
+    workspace = staging_bytes(problem, inner, partial_sums=config.split > 0)
+    attributes = {"deterministic", "direct"}
+    if problem.kind == "wgrad":
+        workspace += wgrad.Tiling(collapsed(inner), config).workspace
+    else:
+        attributes.add("batch_invariant")
+    if problem.dtype != torch.float32 or problem.tf32:
+        attributes.add("tensor_core")
+    fills_with_zeros = config.band > 1 or (config.pack > 1 and problem.kind != "wgrad")
+    if fills_with_zeros and not problem.is_integer:
+        attributes.add("spreads_nan")
+    # Which operands get copied, and so the workspace, can depend on their alignment.
+    return Candidate(config.id, workspace, frozenset(attributes), any_alignment=not config.copies)
+
+
+class ImplicitGemm:
+    name = NAME
+
+    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
+        _require_support(problem)
+        for config in tiles.ranked(problem):
+            yield _describe(problem, config)
+
+    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
+        _require_support(problem)
+        config = Config.parse(candidate_id)
+        if problem.groups % config.pack:
+            raise Unsupported(f"{problem.groups} groups don't divide into packs of {config.pack}")
+        if not set(config.copies) <= set({"forward": "xw", "dgrad": "wy", "wgrad": "xy"}[problem.kind]):
+            raise Unsupported(f"copy.{config.copies} names the result of {problem.kind}")
+        (wgrad if problem.kind == "wgrad" else convolve).check(problem, config)
+        return _describe(problem, config)
+
+    def build(self, problem: Problem, candidate: Candidate) -> Runner:
+        config = Config.parse(candidate.id)
+        inner = _kernel_problem(problem, config)
+        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
+        return runner if inner == problem else Staged(problem, runner, partial_sums=config.split > 0)
+
+
+ALGORITHM = ImplicitGemm()

@@ -1,0 +1,247 @@
+"""The host's side of `kernels.implicit_gemm`: the forward pass and the input gradient."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner, Unsupported
+from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
+from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.layout import (
+    cdiv,
+    collapsed,
+    merged_stride,
+    positions_adjacent,
+    reads_inside,
+    round_up,
+    unit_or_any,
+    vector_length,
+    weight_walk,
+)
+from faltung.launch.arguments import (
+    Const,
+    Multiple,
+    Pointer,
+    Scalar,
+    divisor,
+    hinted,
+    hinted_strides,
+    needs_wide_offsets,
+)
+from faltung.launch.kernel import Launch
+from faltung.problem import Problem, TensorSpec
+
+
+class Walk(NamedTuple):
+    """One axis as a dense convolution from the source to one phase of the target."""
+
+    rows: int
+    taps: int  # of the fullest phase
+    origin: int
+    step: int
+    dilation: int
+    phases: int
+    pointwise: bool
+
+
+def walks_of(problem: Problem) -> list[Walk]:
+    walks = []
+    for i, (k, s, p, d) in enumerate(
+        zip(problem.kernel, problem.stride, problem.padding, problem.dilation, strict=True)
+    ):
+        size = problem.result.shape[2 + i]
+        if problem.kind == "forward":
+            walks.append(Walk(size, k, -p, s, d, 1, reads_inside(problem, i)))
+        elif s == 1:
+            pointwise = k == 1 and p == 0 and size <= problem.y.shape[2 + i]
+            walks.append(Walk(size, k, p - (k - 1) * d, 1, d, 1, pointwise))
+        else:
+            common = math.gcd(s, d)
+            walks.append(Walk(cdiv(size, s), cdiv(k, s // common), p // s, 1, d // common, s, False))
+    return walks
+
+
+def can_band(walk: Walk) -> bool:
+    """Neighbouring rows must share source positions."""
+    return walk.phases == 1 and walk.taps > walk.step and 1 in (walk.step, walk.dilation)
+
+
+def banded(walk: Walk, band: int) -> Walk:
+    if band == 1:
+        return walk
+    rows = cdiv(walk.rows, band * walk.dilation) * walk.dilation
+    return walk._replace(rows=rows, taps=walk.taps + (band - 1) * walk.step)
+
+
+def group_widths(problem: Problem) -> tuple[int, int]:
+    """A group's channels in the source and in the target."""
+    return problem.first.shape[1] // problem.groups, problem.result.shape[1] // problem.groups
+
+
+def channel_pitch(source: TensorSpec, channels: int, taps: int, depth: int) -> int:
+    """The depth that one tap takes. Whole tiles a tap keep its arithmetic scalar; a tight pitch wastes none."""
+    whole = round_up(channels, depth)
+    tolerated = 2 if positions_adjacent(source) else 1.1
+    return whole if taps == 1 or whole <= tolerated * channels else channels
+
+
+def check(problem: Problem, config: Config) -> None:
+    if config.split or config.columns % config.band:
+        raise Unsupported("only the weight gradient has splits, or bands that don't divide the tile")
+    if config.band > 1 and not can_band(walks_of(collapsed(problem))[-1]):
+        raise Unsupported("neighbouring outputs share no inputs, so there is no band")
+    if problem.is_integer and config.depth < 32:
+        raise Unsupported("integer tiles need a depth of at least 32")
+    if problem.epilogue.weight_zero_point and config.band * config.pack > 1:
+        raise Unsupported("bands and packs fill the weights with zeros, not with their zero point")
+
+
+def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dict[str, Any]:
+    from faltung.kernels.implicit_gemm import Axis, Phases
+
+    source, dtype = problem.first, problem.w.dtype
+    weight_origin, tap_strides = weight_walk(problem, problem.w.live_strides[2:])
+    axes, phases = [], []
+    for i, (walk, tap_stride) in enumerate(zip(walks, tap_strides, strict=True)):
+        phase = None
+        if walk.phases > 1:
+            common = problem.dilation[i] // walk.dilation
+            period = walk.phases // common
+            inverse, skew = pow(walk.dilation, -1, period), problem.padding[i] % walk.phases
+            phase = Phases(Const(walk.phases), Const(common), Const(inverse), skew, hinted(tap_stride, dtype))
+            tap_stride *= -period
+        elif problem.kind == "dgrad":
+            weight_origin += (problem.kernel[i] - 1) * tap_stride
+            tap_stride = -tap_stride
+        phases.append(phase)
+        axes.append(
+            Axis(
+                rows=divisor(walk.rows // source_run if i == len(walks) - 1 else walk.rows),
+                taps=divisor(walk.taps),
+                fewer_taps=divisor(max(walk.taps - 1, 1)) if phase else None,
+                kernel=problem.kernel[i],
+                origin=walk.origin,
+                step=unit_or_any(walk.step) if source_run > 1 else walk.step,
+                dilation=walk.dilation,
+                source_size=source.shape[2 + i],
+                source_stride=hinted(source.live_strides[2 + i], source.dtype),
+                target_size=problem.result.shape[2 + i],
+                tap_stride=hinted(tap_stride, dtype),
+                pointwise=walk.pointwise,
+            )
+        )
+    return {
+        "axes": tuple(axes),
+        "phases": tuple(phase or Phases(*[Const(1)] * 5) for phase in phases),
+        "weight_origin": hinted(weight_origin, dtype),
+        "RANK": len(walks),
+    }
+
+
+def _target_arguments(problem: Problem, walks: list[Walk], band: int) -> dict[str, Any]:
+    """Where rows follow the target's own order, its spatial axes are addressed as one."""
+    target, last = problem.result, walks[-1]
+    written = [target, *(step.tensor for step in problem.epilogue.sums)]
+    flat = (
+        all(walk.phases == 1 for walk in walks)
+        and (band == 1 or (last.dilation == 1 and target.shape[-1] % band == 0))
+        and all(merged_stride(spec, 0, problem.rank) is not None for spec in written)
+    )
+
+    def strides_of(spec: TensorSpec) -> tuple[Any, ...]:
+        if not flat:
+            return hinted_strides(spec)
+        return (*hinted_strides(spec)[:2], hinted(merged_stride(spec, 0, problem.rank) or 0, spec.dtype))
+
+    plane = math.prod(target.shape[2:])
+    run = math.gcd(plane, vector_length(target)) if positions_adjacent(target) else 1
+    return {
+        "epilogue": epilogue_argument(problem.epilogue, strides_of),
+        "target_strides": strides_of(target),
+        "plane_runs": divisor(plane // run) if flat else None,
+        "target_pixels": Multiple(problem.batch * plane, run) if flat else None,
+        "TARGET_RUN": run if flat else 0,
+        "TARGET_ROW_AXIS": int(positions_adjacent(target)),
+    }
+
+
+def _launch(problem: Problem, config: Config) -> Launch:
+    from faltung.kernels.implicit_gemm import Channels, convolve
+
+    source, w, target, epilogue = problem.first, problem.w, problem.result, problem.epilogue
+    walks = walks_of(problem)
+    last = walks[-1] = banded(walks[-1], config.band)
+    in_runs = positions_adjacent(source) and last.pointwise and last.step == source.strides[-1] == 1
+    source_run = math.gcd(last.rows, vector_length(source)) if in_runs else 1
+    rows = problem.batch * math.prod(walk.rows for walk in walks)
+
+    widths = group_widths(problem)
+    weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
+    source_channels, target_channels = (
+        Channels(
+            size=hinted(width * config.pack, spec.dtype),
+            stride=hinted(spec.live_strides[1], spec.dtype),
+            weight_stride=hinted(weight_stride, w.dtype),
+            per_group=Const(width) if config.pack > 1 else None,
+        )
+        for spec, width, weight_stride in zip((source, target), widths, weight_strides, strict=True)
+    )
+    pitch = channel_pitch(
+        source, widths[0] * config.pack, math.prod(walk.taps for walk in walks), config.depth
+    )
+    channel_run = math.gcd(pitch, vector_length(source)) if pitch % config.depth else config.depth
+    column_tiles = cdiv(widths[1] * config.pack, config.columns // config.band)
+    packs = problem.groups // config.pack
+    zero_point = Scalar(torch.int32)
+    arguments = {
+        "source": Pointer.to(source),
+        "weight": Pointer.to(w),
+        "target": Pointer.to(target),
+        "source_zero": zero_point if epilogue.input_zero_point else None,
+        "weight_zero": zero_point if epilogue.weight_zero_point == "tensor" else None,
+        "weight_zeros": Pointer(torch.int32, False) if epilogue.weight_zero_point == "channel" else None,
+        "source_channels": source_channels,
+        "target_channels": target_channels,
+        "sample_stride": hinted(source.live_strides[0], source.dtype),
+        "pack_stride": hinted(config.pack * problem.group_filters * w.live_strides[0] * (packs > 1), w.dtype),
+        "rows": Multiple(rows, source_run),
+        "column_tiles": divisor(column_tiles),
+        "packs": divisor(packs),
+        "channel_runs": divisor(pitch // channel_run),
+        "band_spacing": divisor(last.dilation),
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
+        "DEPTH": config.depth,
+        "BAND": config.band,
+        "CHANNEL_RUN": channel_run,
+        "SOURCE_RUN": source_run,
+        "SOURCE_ROW_AXIS": int(positions_adjacent(source)),
+        "WEIGHT_DEPTH_AXIS": int((weight_strides[0] or math.inf) <= (weight_strides[1] or math.inf)),
+        "FORWARD": problem.kind == "forward" or config.pack == 1,
+        "TF32": problem.tf32,
+        "WIDE": rows * config.band >= 2**30
+        or needs_wide_offsets(source, w, target, *(step.tensor for step in epilogue.sums)),
+        **_axis_arguments(problem, walks, source_run),
+        **_target_arguments(problem, walks, config.band),
+    }
+    programs = cdiv(rows, config.rows) * math.prod(walk.phases for walk in walks) * packs * column_tiles
+    return Launch(
+        convolve, (programs,), problem.device, arguments, num_warps=config.warps, num_stages=config.stages
+    )
+
+
+class Convolve(Runner):
+    def __init__(self, problem: Problem, config: Config) -> None:
+        super().__init__(problem)
+        self._launch = _launch(collapsed(problem), config)
+        self._epilogue_values = epilogue_values(problem.epilogue)
+        names = ("input_zero_point", "weight_zero_point")
+        self._zero_points = [name for name in names if getattr(problem.epilogue, name)]
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        zero_points = [getattr(extras, name) for name in self._zero_points] if self._zero_points else ()
+        self._launch(first, second, result, *zero_points, *self._epilogue_values(extras))

@@ -1,0 +1,146 @@
+"""The configurations worth trying for a problem, the best guess first."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from faltung.algorithms.implicit_gemm import convolve, cost, wgrad
+from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.layout import (
+    cdiv,
+    collapsed,
+    power_of_two_from,
+    vector_length,
+    with_copies,
+)
+from faltung.problem import ROLES, Problem
+
+LISTED = 12
+SIMILAR_PENALTY = 1.12  # on a guess, for each better one of its kind, so that a short list is varied
+
+
+def _copy_sets(problem: Problem) -> list[str]:
+    """No copies, and the sets of operands whose copies would let the kernel load whole vectors."""
+    roles = ROLES[problem.kind][:2]
+    ideal = with_copies(problem, "".join(roles))
+    poor = [
+        role
+        for role in roles
+        if (spec := problem.spec(role)).shape != ideal.spec(role).shape
+        or not spec.aligned
+        or spec.live_strides != ideal.spec(role).live_strides
+    ]
+    subsets = (subset for size in range(len(poor) + 1) for subset in itertools.combinations(poor, size))
+    return ["".join(role for role in "xwy" if role in subset) for subset in subsets]
+
+
+def _packs(problem: Problem) -> list[int]:
+    widest = max(problem.group_channels, problem.group_filters)
+    if problem.epilogue.weight_zero_point:
+        return [1]
+    packs = [pack for pack in (2, 4, 8, 16, 32) if problem.groups % pack == 0 and 16 <= pack * widest <= 64]
+    return packs if packs and widest < 16 else [1, *packs]
+
+
+def _widths(channels: int) -> list[int]:
+    whole = power_of_two_from(channels)
+    return (
+        [whole]
+        if whole <= 32
+        else [width for width in (32, 64, 128, 256) if whole >= width >= min(64, whole // 2)]
+    )
+
+
+def _warps(rows: int, columns: int) -> int:
+    return 8 if rows * columns > 128 * 128 or rows == 256 else 4
+
+
+def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
+    last = convolve.walks_of(problem)[-1]
+    source_width, target_width = convolve.group_widths(problem)
+    may_band = convolve.can_band(last) and not problem.epilogue.weight_zero_point
+    vector = vector_length(problem.first)
+    for width, band in itertools.product(_widths(target_width * pack), (1, 2, 4, 8) if may_band else (1,)):
+        columns = max(16, width * band)
+        if band > 1 and columns > 128:
+            continue
+        total_depth = source_width * pack * problem.taps
+        depths = [max(16, 4 * vector)] + [8 * vector] * (total_depth > 4 * vector)
+        for rows, depth in itertools.product((64, 128, 256), depths):
+            if rows * columns <= 256 * 128:
+                stages = 1 if total_depth <= depth and band == 1 else 3
+                yield Config(rows, columns, depth, _warps(rows, columns), stages, band, pack)
+
+
+def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
+    kernel = problem.kernel[-1]
+    bands = {1, *(cdiv(kernel, parts) for parts in (1, 2, 3) if wgrad.can_shift(problem)), 2, 4}
+    depth = min(64, 8 * vector_length(problem.x))
+    for width, band in itertools.product(_widths(problem.group_filters * pack), sorted(bands)):
+        columns = max(16, width * power_of_two_from(band))
+        if band > 1 and (columns > 128 or band > kernel or not wgrad.can_shift(problem)):
+            continue
+        total_rows = problem.group_channels * pack * problem.taps // kernel * cdiv(kernel, band)
+        for rows in _widths(max(total_rows, 16)):
+            if rows * columns <= 256 * 128:
+                warps = 8 if problem.bias_grad and rows * columns >= 128 * 128 else _warps(rows, columns)
+                config = Config(
+                    rows, columns, depth * (2 if rows + columns <= 96 else 1), warps, 3, band, pack
+                )
+                slots = cost.resident_programs(problem, config)
+                for share in {slots, cdiv(slots, 2), 0.5, 0}:
+                    yield replace(config, split=int(share * problem.device.multiprocessors))
+
+
+def _needs_no_workspace(problem: Problem) -> Config:
+    """Small tiles: without splits, only they give the weight gradient more than a few programs."""
+    if problem.kind == "wgrad":
+        return Config(32, 16, 32 * vector_length(problem.x) // 2, 4, 3)
+    columns = max(16, min(64, power_of_two_from(convolve.group_widths(problem)[1])))
+    return Config(128, columns, 32, 4, 3)
+
+
+def copied_bytes(problem: Problem, staged: Problem) -> int:
+    pairs = ((problem.spec(role), staged.spec(role)) for role in ROLES[problem.kind])
+    return sum(original.nbytes + copy.nbytes for original, copy in pairs if original != copy)
+
+
+def _guesses(problem: Problem) -> dict[Config, float]:
+    """Estimated cycles for every sensible configuration."""
+    guesses = {}
+    room = problem.device.shared_memory or 2**17
+    for copies in _copy_sets(problem):
+        staged = with_copies(problem, copies)
+        copied, seen = copied_bytes(problem, staged), collapsed(staged)
+        for pack in _packs(problem):
+            for config in (_wgrad_configs if problem.kind == "wgrad" else _convolve_configs)(seen, pack):
+                config = replace(config, copies=copies)
+                work = cost.work_of(seen, config)
+                is_idle_split = config.split and not work.partial_bytes
+                if cost.shared_bytes(problem, config) < room and not is_idle_split:
+                    guesses[config] = cost.cycles(seen, config, work, copied)
+    return guesses
+
+
+@functools.lru_cache(maxsize=256)
+def ranked(problem: Problem) -> list[Config]:
+    """The best guesses, then the best for tighter limits, down to one that needs no workspace."""
+    guesses = _guesses(problem)
+    seen: collections.Counter[object] = collections.Counter()
+    varied = {}
+    for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
+        kinds = ((config.band, config.pack, config.copies), replace(config, split=0, depth=0, copies=""))
+        varied[config] = guesses[config] * SIMILAR_PENALTY ** sum(seen[kind] for kind in kinds)
+        seen.update(kinds)
+    order = sorted(varied, key=varied.__getitem__)
+    in_place = [config for config in order if not config.copies]
+    few_splits = [config for config in in_place if config.split < problem.device.multiprocessors]
+    unsplit = [
+        config for config in in_place if not config.split and config.rows * config.columns <= 128 * 128
+    ]
+    listed = (*order[:LISTED], *in_place[:2], *few_splits[:2], *unsplit[:2], _needs_no_workspace(problem))
+    return list(dict.fromkeys(listed))

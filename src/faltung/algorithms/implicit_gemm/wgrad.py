@@ -1,0 +1,211 @@
+"""The host's side of `kernels.implicit_gemm_wgrad`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner, Unsupported
+from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.layout import (
+    cdiv,
+    collapsed,
+    positions_adjacent,
+    power_of_two_from,
+    reads_inside,
+    round_up,
+    unit_or_any,
+    vector_length,
+    weight_walk,
+)
+from faltung.devices import allocate
+from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
+from faltung.launch.kernel import Launch
+from faltung.problem import Ints, Problem, TensorSpec
+
+LONGEST_SUM = 2**16  # products that tensor cores add up before an ordinary addition takes over
+PARTIALS_BLOCK = 32  # each split's partial sums start on a multiple of this many floats
+
+
+@functools.lru_cache(maxsize=1024)
+def box_bits(positions: Ints, bits: int) -> Ints:
+    """The box of 2**bits positions that overhangs least, leaning to boxes that are long in memory."""
+
+    def cost(shares: Ints) -> float:
+        covered = math.prod(round_up(size, 1 << share) for size, share in zip(positions, shares, strict=True))
+        return covered * (1 - 0.01 * shares[-1] - 0.001 * shares[-2])
+
+    inner_shares = itertools.product(range(bits + 1), repeat=len(positions) - 1)
+    return min(((bits - sum(inner), *inner) for inner in inner_shares if sum(inner) <= bits), key=cost)
+
+
+def can_shift(problem: Problem) -> bool:
+    return problem.stride[-1] == 1 and problem.kernel[-1] > 1
+
+
+def check(problem: Problem, config: Config) -> None:
+    if config.band > 1 and not can_shift(collapsed(problem)):
+        raise Unsupported("a band needs several taps and a stride of 1 on the last axis")
+
+
+class Tiling:
+    """How one configuration covers a collapsed problem."""
+
+    def __init__(self, problem: Problem, config: Config) -> None:
+        x, y = problem.x, problem.y
+        self.taps = (*problem.kernel[:-1], cdiv(problem.kernel[-1], config.band))
+        overhang = (config.band - 1) * problem.dilation[-1]
+        self.positions = (problem.batch, *y.shape[2:-1], y.shape[-1] + overhang)
+        in_runs = config.band == 1 and (positions_adjacent(x) or positions_adjacent(y))
+        self.pixel_run = math.gcd(y.shape[-1], vector_length(y)) if in_runs else 1
+        runs = (*self.positions[:-1], self.positions[-1] // self.pixel_run)
+        self.box_bits = box_bits(runs, (config.depth // self.pixel_run).bit_length() - 1)
+        self.boxes_along = [cdiv(size, 1 << bits) for size, bits in zip(runs, self.box_bits, strict=True)]
+        self.boxes = math.prod(self.boxes_along)
+
+        self.channels, self.filters = (
+            problem.group_channels * config.pack,
+            problem.group_filters * config.pack,
+        )
+        self.width = config.columns // power_of_two_from(config.band)
+        self.row_tiles = cdiv(math.prod(self.taps) * self.channels, config.rows)
+        self.column_tiles = cdiv(self.filters, self.width)
+        self.packs = problem.groups // config.pack
+        self.tiles = self.row_tiles * self.column_tiles * self.packs
+        self.boxes_per_split = cdiv(self.boxes, max(1, config.split // self.tiles))
+        self.splits = cdiv(self.boxes, self.boxes_per_split)
+        self.split_floats = round_up(problem.w.numel + problem.bias_grad * y.shape[1], PARTIALS_BLOCK)
+        self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
+
+
+def _axes(problem: Problem, tiling: Tiling, tap_strides: Ints) -> tuple[Any, ...]:
+    from faltung.kernels.implicit_gemm_wgrad import Axis
+
+    x, y, axes = problem.x, problem.y, []
+    for i, at in enumerate((0, *range(2, 2 + problem.rank))):
+        spatial = i - 1
+        step = problem.stride[spatial] if i else 1
+        run = tiling.pixel_run if i == problem.rank else 1
+        axes.append(
+            Axis(
+                boxes=divisor(tiling.boxes_along[i]),
+                taps=divisor(tiling.taps[spatial] if i else 1),
+                box_bits=tiling.box_bits[i],
+                kernel=problem.kernel[spatial] if i else 1,
+                origin=-problem.padding[spatial] if i else 0,
+                step=unit_or_any(step),
+                dilation=problem.dilation[spatial] if i else 1,
+                positions=Multiple(tiling.positions[i], run),
+                x_size=x.shape[at],
+                x_stride=hinted(x.live_strides[at], x.dtype),
+                y_size=y.shape[at],
+                y_stride=hinted(y.live_strides[at], y.dtype),
+                tap_stride=hinted(tap_strides[spatial] if i else 0, torch.float32),
+                pointwise=i == 0 or reads_inside(problem, spatial),
+            )
+        )
+    return tuple(axes)
+
+
+def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSpec) -> Launch:
+    """`result` is the weights themselves, or the first split's partial sums."""
+    from faltung.kernels.implicit_gemm_wgrad import Channels, weight_gradient
+
+    x, y, is_split = problem.x, problem.y, tiling.splits > 1
+
+    def side(spec: TensorSpec, count: int, result_stride: int) -> Any:
+        per_group = Const(count // config.pack) if config.pack > 1 else None
+        stride = hinted(spec.live_strides[1], spec.dtype)
+        return Channels(hinted(count, spec.dtype), stride, hinted(result_stride, result.dtype), per_group)
+
+    origin, tap_strides = weight_walk(problem, result.live_strides[2:])
+    channel_run = math.gcd(tiling.channels, vector_length(x))
+    chain = LONGEST_SUM // config.depth
+    partial_sums = TensorSpec.dense((tiling.splits, tiling.split_floats), torch.float32)
+    arguments = {
+        "x": Pointer.to(x),
+        "y": Pointer.to(y),
+        "result": Pointer.to(result),
+        "bias_result": Pointer(result.dtype, aligned=False) if problem.bias_grad else None,
+        "axes": _axes(problem, tiling, tap_strides),
+        "channels": side(x, tiling.channels, result.live_strides[1]),
+        "filters": side(y, tiling.filters, result.live_strides[0]),
+        "channel_runs": divisor(tiling.channels // channel_run),
+        "row_runs": math.prod(tiling.taps) * tiling.channels // channel_run,
+        "row_tiles": divisor(tiling.row_tiles),
+        "column_tiles": divisor(tiling.column_tiles),
+        "packs": divisor(tiling.packs),
+        "boxes": tiling.boxes,
+        "boxes_per_split": tiling.boxes_per_split,
+        "result_origin": hinted(origin, result.dtype),
+        "bias_origin": problem.w.numel if is_split else 0,
+        "split_stride": Multiple(tiling.split_floats, 16),
+        "AXES": problem.rank + 1,
+        "ROWS": config.rows,
+        "COLUMNS": config.columns,
+        "DEPTH": config.depth,
+        "SHIFTS": config.band,
+        "WIDTH": tiling.width,
+        "CHANNEL_RUN": channel_run,
+        "PIXEL_RUN": tiling.pixel_run,
+        "X_DEPTH_AXIS": int(positions_adjacent(x)),
+        "Y_DEPTH_AXIS": int(positions_adjacent(y)),
+        "CHAIN": chain if tiling.boxes_per_split > chain else 0,
+        "TF32": problem.tf32,
+        "WIDE": needs_wide_offsets(x, y, result, partial_sums),
+    }
+    grid = (tiling.tiles * tiling.splits,)
+    return Launch(
+        weight_gradient, grid, problem.device, arguments, num_warps=config.warps, num_stages=config.stages
+    )
+
+
+def _sum_splits(problem: Problem, tiling: Tiling) -> Launch:
+    from faltung.kernels.implicit_gemm_wgrad import sum_splits
+
+    w = problem.w
+    inner_first = (1, *range(problem.rank + 1, 1, -1))
+    splits_at_once = 2 if tiling.splits <= 8 else 8 if tiling.splits <= 32 else 32
+    block = 1024 // splits_at_once
+    arguments = {
+        "partials": Pointer(torch.float32),
+        "result": Pointer(w.dtype, aligned=False),
+        "bias_result": Pointer(w.dtype, aligned=False) if problem.bias_grad else None,
+        "splits": tiling.splits,
+        "split_stride": Multiple(tiling.split_floats, 16),
+        "weights": w.numel,
+        "filters": w.shape[0],
+        "sizes": tuple(divisor(w.shape[axis]) for axis in inner_first),
+        "strides": tuple(w.strides[axis] for axis in (*inner_first, 0)),
+        "SPLITS": splits_at_once,
+        "BLOCK": block,
+        "WIDE": needs_wide_offsets(w) or tiling.workspace >= 2**32,
+    }
+    return Launch(sum_splits, (cdiv(tiling.split_floats, block),), problem.device, arguments, num_warps=8)
+
+
+class WeightGradient(Runner):
+    """Its bias gradient is the sum of y, so a transposed layer's is not its job."""
+
+    def __init__(self, problem: Problem, config: Config) -> None:
+        super().__init__(problem)
+        problem = collapsed(problem)
+        tiling = Tiling(problem, config)
+        partial = TensorSpec.dense(problem.w.shape, torch.float32, channels_last=True)
+        self._multiply = _multiply(problem, config, tiling, partial if tiling.splits > 1 else problem.w)
+        self._sum_splits = _sum_splits(problem, tiling) if tiling.splits > 1 else None
+        self._partials = ((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
+        if self._sum_splits is None:
+            self._multiply(first, second, *results)
+        else:
+            partials = allocate(*self._partials)
+            self._multiply(first, second, *[partials] * len(results))
+            self._sum_splits(partials, *results)
