@@ -175,7 +175,7 @@ class _Reader:
         path = next((place for place in places if place.is_file()), None)
         if path is None:
             raise ValueError(f"can't find the batch file {quoted(name)}")
-        if any(path.resolve() == file.path for file in self.open_files):
+        if path.resolve() in (file.path for file in self.open_files):
             raise ValueError(f"the batch file {quoted(name)} includes itself")
         with path.open("rb") as stream:
             self.open(read_text(stream, str(path)), str(path), path)

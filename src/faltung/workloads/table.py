@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from fractions import Fraction
 from typing import Any
 
 from faltung.workloads.layer import Ints, Layer, Pairs, extent, padding_text, same_padding, sizes_text
@@ -68,8 +69,22 @@ def _columns(titles: list[str], source: str) -> list[str | None]:
 
 
 def _number(text: str, column: str) -> int:
-    # 64.0 is how pandas and spreadsheets write 64. Three zeros could be thousands, so they are refused.
-    return whole_number(re.sub(r"(?<=\d)[.,]00?$", "", text.strip().replace("−", "-")), column)
+    """A whole number, also as pandas and spreadsheets write one: 64.0, 6.4E+01."""
+    text = text.strip().replace("−", "-")
+    if re.fullmatch(r"-?\d{1,18}([.,]00?|([.,]\d{1,18})?[eE]\+?\d\d?)", text):
+        text = str(Fraction(text.replace(",", ".")))
+    return whole_number(text, column)
+
+
+def _scalar(text: str, column: str) -> int:
+    """Outside lists of sizes, a separator before three digits can only mark thousands."""
+    if re.fullmatch(r"\d{1,3}[.,]000", text):
+        raise ValueError(
+            f"{column} is {text}, which could be {text[:-4]} or {text[:-4]}000; write one of those"
+        )
+    if re.fullmatch(r"[1-9]\d{0,2}([,.'’\s]\d{3})+", text):
+        text = re.sub(r"\D", "", text)
+    return _number(text, column)
 
 
 def _axes(text: str, rank: int = 1) -> list[str]:
@@ -114,7 +129,7 @@ def _layer(cells: dict[str, str]) -> Layer:
         raise ValueError(f"no value for {', '.join(empty)}")
     values: dict[str, Any] = {"model": cells["model"], "name": cells["name"]}
     for column in ("count", "batch", "in_channels", "out_channels", "groups"):
-        values[column] = _number(cells[column], column)
+        values[column] = _scalar(cells[column], column)
     for column in ("transposed", "bias"):
         values[column] = _TRUTH.get(re.sub(r"[.,]0+$", "", cells[column].lower()))
         if values[column] is None:
@@ -152,7 +167,7 @@ def read_csv(text: str, source: str, model: str) -> list[Layer]:
         line = header.line + reader.line_num
         for raw in reader:
             row = [cell.strip() for cell in raw]
-            comment = bool(row) and row[0].startswith("#") and len(row) < len(columns)
+            comment = bool(row) and row[0].startswith(("#", "```")) and len(row) < len(columns)
             if any(row) and row != titles and not comment:
                 with located(source, line):
                     names = {"model": model, "name": f"layer{len(layers) + 1}"}

@@ -1,6 +1,7 @@
 """Users' text: reading it, showing it, and saying what is wrong with it."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -29,11 +30,16 @@ def located(source: str, line: int | None = None) -> Iterator[None]:
         raise WorkloadError(source, str(error), line) from None
 
 
+def _is_inert(letter: str) -> bool:
+    # Wide and no-break spaces, and the two joiners, are ordinary writing in many scripts.
+    return letter.isprintable() or letter in "\u200c\u200d" or unicodedata.category(letter) == "Zs"
+
+
 def printable(text: str) -> str:
     """The text with control characters, line ends among them, spelled out as in Python."""
     if text.isprintable():
         return text
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return "".join(letter if _is_inert(letter) else ascii(letter)[1:-1] for letter in text)
 
 
 def quoted(text: str) -> str:
