@@ -1,0 +1,217 @@
+"""Pooling as `torch.library` operators, with gradients of every order.
+
+`padding` is flat: before and after the first axis, then the second, and so on.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from faltung.pooling import passes
+from faltung.pooling.windows import Kind, Windows, regular
+from faltung.problem import Ints, dense_strides
+
+
+def windows_of(
+    kind: Kind,
+    size: Sequence[int],
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool = False,
+) -> Windows:
+    axes = [
+        regular(
+            size[i],
+            kernel[i],
+            stride[i],
+            (padding[2 * i], padding[2 * i + 1]),
+            dilation[i],
+            ceil_mode,
+            count_include_pad,
+        )
+        for i in range(len(size))
+    ]
+    return Windows(kind, tuple(axes))
+
+
+def refuse_forward_mode() -> None:
+    """Custom operators would drop the tangents without a word."""
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError(
+            "Faltung's pools have no forward-mode derivative; use torch.nn.functional's"
+        )
+
+
+def index_dtype_for(size: Sequence[int]) -> torch.dtype:
+    """The narrowest type for indices that only the gradient reads."""
+    volume = 1
+    for length in size:
+        volume *= length
+    return torch.int32 if volume < 2**31 else torch.int64
+
+
+def _fake_result(like: Tensor, size: Ints, channels_last: bool, dtype: torch.dtype | None = None) -> Tensor:
+    shape = (*like.shape[:2], *size)
+    return like.new_empty_strided(shape, dense_strides(shape, channels_last), dtype=dtype)
+
+
+def _gradient(windows: Windows, dy: Tensor, indices: Tensor | None, channels_last: bool) -> Tensor:
+    if dy.shape[2:] != windows.output_size:
+        raise ValueError(f"dy must have the output's size {windows.output_size}, not {tuple(dy.shape[2:])}")
+    if indices is not None and (indices.shape, indices.device) != (dy.shape, dy.device):
+        raise ValueError(
+            f"indices must have dy's shape {tuple(dy.shape)} on {dy.device}, "
+            f"not {tuple(indices.shape)} on {indices.device}"
+        )
+    dx = passes.new_result(dy, windows.input_size, channels_last)
+    passes.write_gradient(windows, dy, indices, dx)
+    return dx
+
+
+@torch.library.custom_op("faltung::max_pool", mutates_args=())
+def max_pool(
+    x: Tensor,
+    channels_last: bool,
+    index_dtype: torch.dtype | None,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> tuple[Tensor, Tensor]:
+    """Without an `index_dtype`, the second result is empty."""
+    windows = windows_of("max", x.shape[2:], kernel, stride, padding, dilation, ceil_mode)
+    y = passes.new_result(x, windows.output_size, channels_last)
+    indices = index_dtype and passes.new_result(x, windows.output_size, channels_last, index_dtype)
+    passes.write_forward(windows, x, y, indices)
+    return y, x.new_empty(0, dtype=torch.int64) if indices is None else indices
+
+
+@torch.library.custom_op("faltung::max_pool_backward", mutates_args=())
+def max_pool_backward(
+    dy: Tensor,
+    indices: Tensor,
+    size: Sequence[int],
+    channels_last: bool,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> Tensor:
+    windows = windows_of("max", size, kernel, stride, padding, dilation, ceil_mode)
+    return _gradient(windows, dy, indices, channels_last)
+
+
+@torch.library.custom_op("faltung::avg_pool", mutates_args=())
+def avg_pool(
+    x: Tensor,
+    channels_last: bool,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> Tensor:
+    windows = windows_of("avg", x.shape[2:], kernel, stride, padding, dilation, ceil_mode, count_include_pad)
+    y = passes.new_result(x, windows.output_size, channels_last)
+    passes.write_forward(windows, x, y, None)
+    return y
+
+
+@torch.library.custom_op("faltung::avg_pool_backward", mutates_args=())
+def avg_pool_backward(
+    dy: Tensor,
+    size: Sequence[int],
+    channels_last: bool,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+) -> Tensor:
+    windows = windows_of("avg", size, kernel, stride, padding, dilation, ceil_mode, count_include_pad)
+    return _gradient(windows, dy, None, channels_last)
+
+
+@max_pool.register_fake
+def _(
+    x: Tensor, channels_last: bool, index_dtype: torch.dtype | None, *geometry: Any
+) -> tuple[Tensor, Tensor]:
+    size = windows_of("max", x.shape[2:], *geometry).output_size
+    y = _fake_result(x, size, channels_last)
+    if index_dtype is None:
+        return y, x.new_empty(0, dtype=torch.int64)
+    return y, _fake_result(x, size, channels_last, index_dtype)
+
+
+@max_pool_backward.register_fake
+def _(dy: Tensor, indices: Tensor, size: Ints, channels_last: bool, *geometry: Any) -> Tensor:
+    return _fake_result(dy, size, channels_last)
+
+
+@avg_pool.register_fake
+def _(x: Tensor, channels_last: bool, *geometry: Any) -> Tensor:
+    return _fake_result(x, windows_of("avg", x.shape[2:], *geometry).output_size, channels_last)
+
+
+@avg_pool_backward.register_fake
+def _(dy: Tensor, size: Ints, channels_last: bool, *geometry: Any) -> Tensor:
+    return _fake_result(dy, size, channels_last)
+
+
+def _first_only(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    refuse_forward_mode()
+    return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _keep_max_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, ctx.channels_last, index_dtype, *ctx.geometry = inputs
+    ctx.size, ctx.has_indices = x.shape[2:], index_dtype is not None
+    ctx.save_for_backward(output[1] if ctx.has_indices else x)
+    ctx.set_materialize_grads(False)  # no zeros for the indices
+
+
+def _max_pool_gradient(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return _first_only(ctx, None)
+    (saved,) = ctx.saved_tensors
+    if not ctx.has_indices:  # under vmap, x doesn't show that it needs a gradient
+        saved = max_pool(saved.detach(), ctx.channels_last, index_dtype_for(ctx.size), *ctx.geometry)[1]
+    return _first_only(ctx, max_pool_backward(dy, saved, ctx.size, ctx.channels_last, *ctx.geometry))
+
+
+def _keep_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _values_at_indices(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
+    (indices,) = ctx.saved_tensors
+    values = ddx.flatten(2).gather(2, indices.flatten(2).long().clamp(min=0))
+    return _first_only(ctx, values.view(indices.shape).where(indices >= 0, 0))
+
+
+def _keep_avg_pool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = (inputs[0].shape[2:], *inputs[1:])
+
+
+def _keep_avg_pool_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[2:]
+
+
+max_pool.register_autograd(_max_pool_gradient, setup_context=_keep_max_pool)
+max_pool_backward.register_autograd(_values_at_indices, setup_context=_keep_indices)
+avg_pool.register_autograd(
+    lambda ctx, dy: _first_only(ctx, avg_pool_backward(dy, *ctx.arguments)), setup_context=_keep_avg_pool
+)
+avg_pool_backward.register_autograd(
+    lambda ctx, ddx: _first_only(ctx, avg_pool(ddx, *ctx.arguments)), setup_context=_keep_avg_pool_backward
+)
