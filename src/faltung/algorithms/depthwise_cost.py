@@ -1,0 +1,140 @@
+"""A rough model of a depthwise tile's time, from instructions, occupancy and traffic. It only orders tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from faltung.algorithms.depthwise_geometry import Geometry, ceil_div
+from faltung.problem import TensorSpec
+
+# All in clocks of one multiprocessor.
+ISSUE_RATE = 3.4  # warp instructions
+MEMORY_RATE = 12.0  # its share of the device's bytes
+MEMORY_LATENCY = 900
+CACHE_LATENCY = 350
+LAUNCH = 3500
+REGISTERS = 65536
+
+
+class _Thread(NamedTuple):
+    """What one thread costs."""
+
+    instructions: float
+    cache_clocks: float  # for which its warp holds the L1 cache
+    stalls: float  # clocks spent waiting for loads, if its warp were alone
+    registers: int
+
+
+class _Row(NamedTuple):
+    elements: int
+    instructions: float
+    cache_clocks: float
+
+
+def _row(geometry: Geometry, spec: TensorSpec, columns: int, advance: int) -> _Row:
+    """Moving and converting one row of a strip. Alignment is left out, so that it can't change the order."""
+    tile, elements = geometry.tile, columns * geometry.tile.channels
+    if geometry.channels_inner and spec.strides[1] == 1:
+        moves = columns
+        lines = max(1, 32 / min(tile.lanes or 32, geometry.channel_lanes))
+    elif not geometry.channels_inner and spec.strides[4] == 1:
+        width = math.gcd(advance, spec.shape[4], max(8 // spec.dtype.itemsize, 1))
+        moves = ceil_div(columns, width) * tile.channels
+        along_row = min(geometry.strips, 32) if tile.lanes < 2 else 1
+        lines = 32 / along_row + advance * spec.dtype.itemsize / 4
+    else:
+        moves, lines = elements, 32
+    masked = 1 if geometry.overhangs else 1 - min(advance / columns, 1)
+    return _Row(elements, 8 + elements + moves * (1 + 2 * masked), moves * lines)
+
+
+def _rows(geometry: Geometry) -> tuple[_Row, _Row]:
+    strip, width = geometry.tile.strip, geometry.width
+    reach = ceil_div((strip - 1) * width.stride + (width.taps - 1) * width.dilation + 1, width.spread)
+    source = _row(geometry, geometry.source, min(reach, strip * width.taps), geometry.advance)
+    return source, _row(geometry, geometry.output, strip, strip)
+
+
+def _band(geometry: Geometry) -> tuple[float, int, float]:
+    """A band's output rows, its steps, and the instructions of its products in one pass."""
+    slide, rows = geometry.slide, geometry.output.shape[3] / geometry.bands
+    steps = ceil_div(math.ceil(rows) - slide.first_output, slide.outputs)
+    products = geometry.row_products * (rows / slide.outputs * geometry.column_products + 4 * steps)
+    return rows, steps, products
+
+
+def _convolving_thread(geometry: Geometry) -> _Thread:
+    tile, slide = geometry.tile, geometry.slide
+    source, output = _rows(geometry)
+    rows, steps, products = _band(geometry)
+    resident = geometry.passes == 1 and not slide.looped
+    passes = geometry.passes / geometry.depth.spread / (geometry.height.spread if slide.looped else 1)
+    weights = slide.taps * geometry.width.taps * tile.channels
+    weight_loads = weights * (1 if resident else passes * steps)
+    if tile.packed:
+        weight_instructions, weight_lines = 1 / tile.channels, 1.0
+    else:
+        apart = geometry.problem.w.strides[0] * geometry.problem.w.dtype.itemsize * tile.channels
+        lanes = min(32, geometry.channel_lanes) if geometry.channels_inner else 32 / min(geometry.strips, 32)
+        weight_instructions, weight_lines = 2, max(1, lanes * min(apart / 128, 1))
+    loads, window = passes * steps * slide.inputs, slide.window * output.elements
+    instructions = 150 + passes * (products + 25 * steps) + loads * source.instructions + steps * window
+    instructions += weight_loads * weight_instructions + rows * (output.instructions + output.elements)
+    cache_clocks = loads * source.cache_clocks + weight_loads * weight_lines + 2 * rows * output.cache_clocks
+    if resident:
+        stalls = MEMORY_LATENCY + max(0, steps * MEMORY_LATENCY - instructions)
+    else:
+        stalls = MEMORY_LATENCY + passes * steps * CACHE_LATENCY
+    rows_held = slide.inputs * source.elements * (1 + resident / tile.channels)
+    return _Thread(instructions, cache_clocks, stalls, 32 + window + weights + int(rows_held))
+
+
+def _summing_thread(geometry: Geometry) -> _Thread:
+    tile, slide = geometry.tile, geometry.slide
+    source, output = _rows(geometry)
+    _, steps, products = _band(geometry)
+    jobs = ceil_div(geometry.jobs, geometry.splits)
+    totals, window = slide.taps * geometry.width.taps * tile.channels, slide.window * output.elements
+    loads = slide.inputs * source.instructions + slide.outputs * output.instructions
+    band = 120 + products * (2 if geometry.overhangs else 1) + steps * (loads + window + 10)
+    stages = (tile.threads // tile.lanes).bit_length() - 1
+    cache_clocks = jobs * steps * (slide.inputs * source.cache_clocks + slide.outputs * output.cache_clocks)
+    stalls = jobs * (MEMORY_LATENCY + max(0, steps * MEMORY_LATENCY - band)) + 150 * stages * slide.taps
+    rows_held = (
+        slide.inputs * source.elements + (slide.inputs * source.elements + output.elements) // tile.channels
+    )
+    return _Thread(
+        jobs * band + totals * (4 + 4 * stages), cache_clocks, stalls, 36 + totals + window + rows_held
+    )
+
+
+def clocks(geometry: Geometry) -> float:
+    problem, tile = geometry.problem, geometry.tile
+    multiprocessors = problem.device.multiprocessors
+    traffic = problem.x.nbytes + problem.y.nbytes
+    if problem.kind == "wgrad":
+        thread = _summing_thread(geometry)
+        launches = 1 + (geometry.splits > 1)
+        traffic += 8 * geometry.splits * problem.w.numel
+    else:
+        thread = _convolving_thread(geometry)
+        launches = 1 + tile.packed
+    programs = ceil_div(geometry.programs, multiprocessors)
+    resident = max(
+        1, min(REGISTERS // (min(thread.registers + 7, 255) // 8 * 8 * tile.threads), 64 // tile.warps, 32)
+    )
+    alone = 1.5 * thread.instructions + thread.stalls
+    bounds = (
+        programs * tile.warps * thread.instructions / ISSUE_RATE,
+        programs * tile.warps * thread.cache_clocks,
+        ceil_div(programs, resident) * alone,
+        traffic / multiprocessors / MEMORY_RATE,
+    )
+    spills = 1 + max(0, thread.registers - 230) / 25
+    # Limits that are close to each other overlap only in part.
+    return spills * sum(bound**3 for bound in bounds) ** (1 / 3) + launches * LAUNCH
+
+
+def copy_clocks(nbytes: int, multiprocessors: int) -> float:
+    return 2 * nbytes / multiprocessors / MEMORY_RATE + 2 * LAUNCH

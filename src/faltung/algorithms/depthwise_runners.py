@@ -1,0 +1,232 @@
+"""Launches of the depthwise kernels."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner
+from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
+from faltung.algorithms.depthwise_geometry import Geometry, Tile, ceil_div, channel_access, tap_strides
+from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
+from faltung.devices import allocate
+from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
+from faltung.launch.kernel import Launch
+from faltung.problem import Problem, TensorSpec, dense_strides
+
+
+def workspace(geometry: Geometry) -> int:
+    problem, tile = geometry.problem, geometry.tile
+    if problem.kind != "wgrad":
+        return _packed(problem).nbytes if tile.packed else 0
+    partials = 4 * geometry.splits * _sum_count(problem) if geometry.splits > 1 else 0
+    if problem.bias_grad and problem.transposed:  # it runs once the partial sums are freed
+        return max(partials, bias_gradient_workspace(problem.x, problem.device, tile.programs > 0))
+    return partials
+
+
+def _packed(problem: Problem) -> TensorSpec:
+    filters, _, planes, rows, columns = problem.w.shape
+    strides = (1, 1, rows * columns * filters, columns * filters, filters)
+    return TensorSpec(problem.w.shape, strides, torch.int32 if problem.is_integer else torch.float32)
+
+
+def _fuses_bias(problem: Problem) -> bool:
+    return problem.bias_grad and not problem.transposed
+
+
+def _sum_count(problem: Problem) -> int:
+    return problem.w.numel + problem.w.shape[0] * _fuses_bias(problem)
+
+
+def _is_wide(problem: Problem) -> bool:
+    return needs_wide_offsets(
+        problem.x, problem.w, problem.y, *(step.tensor for step in problem.epilogue.sums)
+    )
+
+
+def _strides(spec: TensorSpec) -> tuple[Any, ...]:
+    """The column stride is compiled in, which makes a strip's offsets immediates."""
+    return (*spec.live_strides[:4], Const(spec.live_strides[4]))
+
+
+def _pointer(spec: TensorSpec) -> Pointer:
+    """With no alignment hint: the tables choose the vectors, and Triton then has one layout to pick."""
+    return Pointer(spec.dtype, aligned=False)
+
+
+def _common_arguments(geometry: Geometry) -> dict[str, Any]:
+    from faltung.kernels.depthwise_tables import compiled_in
+
+    return {
+        "source": _pointer(geometry.source),
+        "source_strides": _strides(geometry.source),
+        "source_size": geometry.source.shape[2:],
+        "band_divisors": (divisor(geometry.bands), divisor(geometry.output.shape[2])),
+        "band_rows": geometry.band_rows,
+        "WALK": compiled_in(geometry.walk),
+        "SHARING": geometry.sharing,
+        "THREADS": geometry.tile.threads,
+        "WIDE": _is_wide(geometry.problem),
+    }
+
+
+class Convolve(Runner):
+    """The forward pass or the input gradient."""
+
+    def __init__(self, problem: Problem, tile: Tile) -> None:
+        from faltung.kernels.depthwise import depthwise_convolve
+        from faltung.kernels.depthwise_tables import compiled_in
+
+        super().__init__(problem)
+        geometry = Geometry(problem, tile)
+        problem, output, epilogue = geometry.problem, geometry.output, geometry.problem.epilogue
+        weight = _packed(problem) if tile.packed else problem.w
+        self._packed = (weight.shape, weight.strides, weight.dtype, problem.device)
+        self._pack = _pack_launch(problem) if tile.packed else None
+        self._epilogue_values = epilogue_values(epilogue)
+        self._zero_points = (epilogue.input_zero_point, epilogue.weight_zero_point is not None)
+
+        weight_strides, origin = tap_strides(weight, geometry.reversed)
+        taps = [-tap if geometry.reversed else tap for tap in range(geometry.width.taps)]
+        lanes = (geometry.channel_lanes, geometry.strips)
+        arguments = _common_arguments(geometry) | {
+            "weight": _pointer(weight),
+            "output": _pointer(output),
+            "input_zero_point": Scalar(torch.int32) if epilogue.input_zero_point else None,
+            "weight_zero_point": Scalar(torch.int32) if epilogue.weight_zero_point == "tensor" else None,
+            "weight_zero_points": Pointer(torch.int32, False)
+            if epilogue.weight_zero_point == "channel"
+            else None,
+            "epilogue": epilogue_argument(epilogue, _strides),
+            "weight_strides": tuple(map(Const, weight_strides[:3])),
+            "output_strides": _strides(output),
+            "output_size": output.shape[2:],
+            "lane_count": geometry.lane_count,
+            "lane_divisors": tuple(map(divisor, lanes if geometry.channels_inner else lanes[::-1])),
+            "WEIGHTS": compiled_in(channel_access(weight, taps, tile.channels, 0)),
+            "WEIGHT_ORIGIN": origin,
+            "SUMMED": geometry.summed,
+            "CHANNELS_INNER": geometry.channels_inner,
+        }
+        self._launch = Launch(
+            depthwise_convolve,
+            (geometry.programs,),
+            problem.device,
+            arguments,
+            num_warps=tile.warps,
+            num_stages=1,
+        )
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        if self._pack is not None:
+            weight, second = second, allocate(*self._packed)
+            self._pack(weight, second)
+        values = self._epilogue_values(extras)
+        if self._zero_points[1]:
+            values = (extras.weight_zero_point, *values)
+        if self._zero_points[0]:
+            values = (extras.input_zero_point, *values)
+        self._launch(first, second, result, *values)
+
+
+def _pack_launch(problem: Problem) -> Launch:
+    from faltung.kernels.depthwise import depthwise_pack
+
+    packed, block = _packed(problem), 128
+    arguments = {
+        "weight": _pointer(problem.w),
+        "packed": _pointer(packed),
+        "strides": tap_strides(problem.w, False)[0],
+        "packed_strides": tap_strides(packed, False)[0],
+        "kernel_divisors": tuple(map(divisor, problem.kernel)),
+        "count": packed.numel,
+        "BLOCK": block,
+        "WIDE": needs_wide_offsets(problem.w),
+    }
+    return Launch(depthwise_pack, (ceil_div(packed.numel, block),), problem.device, arguments, num_warps=4)
+
+
+class WeightGradient(Runner):
+    def __init__(self, problem: Problem, tile: Tile) -> None:
+        from faltung.kernels.depthwise_wgrad import depthwise_wgrad
+
+        super().__init__(problem)
+        separate_bias = problem.bias_grad and problem.transposed
+        self._bias_gradient = (
+            BiasGradient(problem.x, problem.device, tile.programs > 0) if separate_bias else None
+        )
+        self._fuses_bias = _fuses_bias(problem)
+        geometry = Geometry(problem, tile)
+        problem, splits, count = geometry.problem, geometry.splits, _sum_count(problem)
+        self._partials = ((splits * count,), (1,), torch.float32, problem.device)
+        self._sum = _sum_launch(problem, splits) if splits > 1 else None
+
+        result = problem.w
+        if splits > 1:
+            result = replace(result, strides=dense_strides(result.shape), dtype=torch.float32)
+        result_strides, origin = tap_strides(result, geometry.reversed)
+        arguments = _common_arguments(geometry) | {
+            "gradient": _pointer(problem.y),
+            "result": _pointer(result),
+            "bias_result": _pointer(result) if self._fuses_bias else None,
+            "gradient_strides": _strides(problem.y),
+            "result_strides": result_strides,
+            "result_origin": origin,
+            "bias_origin": result.numel if splits > 1 else 0,
+            "split_stride": count,
+            "gradient_size": problem.y.shape[2:],
+            "filters": result.shape[0],
+            "strip_count": problem.batch * geometry.strips,
+            "strip_divisor": divisor(geometry.strips),
+            "block_divisor": divisor(geometry.channel_blocks),
+            "jobs": geometry.jobs,
+            "splits": splits,
+            "GUARDED": geometry.overhangs,
+            "LANES": tile.lanes,
+        }
+        self._launch = Launch(
+            depthwise_wgrad,
+            (geometry.programs,),
+            problem.device,
+            arguments,
+            num_warps=tile.warps,
+            num_stages=1,
+        )
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        results: tuple[Any, ...] = (result, extras.bias_grad) if self._fuses_bias else (result,)
+        if self._sum is None:
+            self._launch(first, second, *results)
+        else:
+            partials = allocate(*self._partials)
+            self._launch(first, second, *(partials,) * len(results))
+            self._sum(partials, *results)
+            del partials
+        if self._bias_gradient is not None:
+            assert extras.bias_grad is not None
+            self._bias_gradient(first, extras.bias_grad)
+
+
+def _sum_launch(problem: Problem, splits: int) -> Launch:
+    from faltung.kernels.depthwise_wgrad import depthwise_sum_partials
+
+    count = _sum_count(problem)
+    rows, block = (128, 16) if splits > 32 else (16, 64)
+    arguments = {
+        "partials": Pointer(torch.float32),
+        "result": _pointer(problem.w),
+        "bias_result": _pointer(problem.w) if _fuses_bias(problem) else None,
+        "strides": tap_strides(problem.w, False)[0],
+        "kernel_divisors": tuple(map(divisor, problem.kernel)),
+        "weights": problem.w.numel,
+        "count": count,
+        "splits": splits,
+        "ROWS": rows,
+        "BLOCK": block,
+        "WIDE": needs_wide_offsets(problem.w, TensorSpec.dense((splits + rows, count), torch.float32)),
+    }
+    return Launch(depthwise_sum_partials, (ceil_div(count, block),), problem.device, arguments, num_warps=4)
