@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
+from faltung.algorithms.finish import Finished, raw_problem
 from faltung.algorithms.windows import copy_window
 from faltung.devices import allocate
 from faltung.problem import Problem, TensorSpec
@@ -215,11 +216,9 @@ class Stock:
             raise Unsupported(f"{candidate_id!r} is not a candidate of torch, whose only id is 'torch'")
         if problem.is_integer:
             raise Unsupported("PyTorch has no integer convolution with int32 sums")
-        if _must_refuse_tf32(problem) and _cudnn_allows_tf32():
-            from faltung.algorithms.finish import raw_problem
-
-            if _is_backward_call(problem if _is_one_call(problem) else raw_problem(problem)):
-                raise Unsupported(_TF32_CONFLICT)
+        called = problem if _is_one_call(problem) else raw_problem(problem)
+        if _must_refuse_tf32(problem) and _is_backward_call(called) and _cudnn_allows_tf32():
+            raise Unsupported(_TF32_CONFLICT)
         unknown = {
             "batch_invariant",
             "tensor_core",
@@ -242,8 +241,6 @@ class Stock:
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         if _is_one_call(problem):
             return _OneCall(problem)
-        from faltung.algorithms.finish import Finished, raw_problem
-
         raw = raw_problem(problem)
         return Finished(problem, _OneCall(raw) if _is_one_call(raw) else _Padded(raw))
 

@@ -1,0 +1,75 @@
+"""The algorithm `gemm`: one matrix product where patches don't overlap, and otherwise im2col in tiles."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.algorithms.finish import Finished, finish_attributes, finish_workspace, raw_problem
+from faltung.algorithms.gemm_direct import DirectProduct, covers_x
+from faltung.algorithms.gemm_im2col import Im2col
+from faltung.algorithms.products import has_half_products
+from faltung.algorithms.tiled.budgets import budget_within
+from faltung.algorithms.tiled.runner import Tiling
+from faltung.problem import Problem
+
+_ID = re.compile(r"gemm:(?:direct|im2col-(?P<budget>\w+))(?P<by_sample>-by-sample)?")
+
+
+def _parse(candidate_id: str) -> tuple[str | None, bool]:
+    match = _ID.fullmatch(candidate_id)
+    if not match:
+        raise Unsupported(f"{candidate_id!r} is not like gemm:direct or gemm:im2col-16MiB-by-sample")
+    return match["budget"], bool(match["by_sample"])
+
+
+def _in_one_product(problem: Problem) -> Problem:
+    """The part of the problem that the direct product does itself."""
+    bias = problem.epilogue.bias
+    fuses = (
+        problem.epilogue.at_most_bias
+        and problem.result.dtype.is_floating_point
+        and (bias is None or (bias == problem.dtype and (problem.kind == "forward" or covers_x(problem))))
+    )
+    return replace(problem, bias_grad=False) if fuses else raw_problem(problem)
+
+
+class Gemm:
+    name = "gemm"
+
+    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
+        direct = []
+        for candidate_id in ("gemm:direct", "gemm:direct-by-sample"):
+            with contextlib.suppress(Unsupported):
+                direct.append(self.candidate(problem, candidate_id))
+        yield from sorted(direct, key=lambda candidate: candidate.workspace or 0)
+        budget = budget_within(limit, "256MiB" if problem.device.is_gpu else "16MiB")
+        yield self.candidate(problem, f"gemm:im2col-{budget}")
+        yield self.candidate(problem, f"gemm:im2col-{budget}-by-sample")
+
+    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
+        budget, by_sample = _parse(candidate_id)
+        attributes = {"direct"} | (
+            {"tensor_core"} if has_half_products(problem.dtype, problem.device) else set()
+        )
+        if budget:
+            return Tiling(Im2col(problem), budget, by_sample).candidate(candidate_id, attributes)
+        inner = _in_one_product(problem)
+        workspace = DirectProduct(inner, by_sample).workspace + finish_workspace(problem, inner=inner)
+        if inner.epilogue != problem.epilogue or inner.result != problem.result:
+            attributes |= finish_attributes(problem)
+        # BLAS picks its kernel, and so the order of its sums, by the operands' addresses.
+        return Candidate(candidate_id, workspace, frozenset(attributes | {"deterministic"}))
+
+    def build(self, problem: Problem, candidate: Candidate) -> Runner:
+        budget, by_sample = _parse(candidate.id)
+        if budget:
+            return Tiling(Im2col(problem), budget, by_sample).build()
+        runner = DirectProduct(_in_one_product(problem), by_sample)
+        return runner if runner.problem == problem else Finished(problem, runner)
+
+
+ALGORITHM = Gemm()

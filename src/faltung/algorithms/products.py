@@ -1,0 +1,107 @@
+"""Batched matrix products whose sums are at least float32, whatever PyTorch's flags say."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.problem import Device
+
+HALVES = (torch.float16, torch.bfloat16)
+
+
+class _Raised:
+    """Holds a process-wide flag at full precision while any thread is inside. It never lowers one."""
+
+    def __init__(self, raise_flag: Callable[[], Callable[[], None] | None]) -> None:
+        self._raise_flag = raise_flag  # returns how to undo it, or None if nothing had to change
+        self._restore: Callable[[], None] | None = None
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock, self._holders = threading.Lock(), 0
+        self._undo()
+
+    def _undo(self) -> None:
+        if self._restore:
+            self._restore()
+            self._restore = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._holders += 1
+            self._restore = self._raise_flag() or self._restore
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                self._undo()
+
+
+def _raise_float32(backend: str) -> Callable[[], None] | None:
+    former = torch._C._get_fp32_precision_getter(backend, "matmul")
+    if former in ("none", "ieee"):
+        return None
+    set_precision = functools.partial(torch._C._set_fp32_precision_setter, backend, "matmul")
+
+    def restore() -> None:
+        set_precision("none")  # the former value may only have been inherited
+        if torch._C._get_fp32_precision_getter(backend, "matmul") != former:
+            set_precision(former)
+
+    set_precision("ieee")
+    return restore
+
+
+def _raise_float16() -> Callable[[], None] | None:
+    if not torch._C._get_cublas_allow_fp16_accumulation():
+        return None
+    torch._C._set_cublas_allow_fp16_accumulation(False)
+    return functools.partial(torch._C._set_cublas_allow_fp16_accumulation, True)
+
+
+_FLAGS = {
+    ("cpu", torch.float32): _Raised(functools.partial(_raise_float32, "mkldnn")),
+    ("cuda", torch.float32): _Raised(functools.partial(_raise_float32, "cuda")),
+    ("cuda", torch.float16): _Raised(_raise_float16),
+}
+
+
+def full_precision(dtype: torch.dtype, device: Device) -> contextlib.AbstractContextManager[Any]:
+    """The reusable context in which to multiply matrices of this dtype."""
+    return _FLAGS.get((device.type, dtype.to_real()), contextlib.nullcontext())
+
+
+def has_half_products(dtype: torch.dtype, device: Device) -> bool:
+    """Whether tensor cores multiply this half-precision dtype into float32."""
+    oldest = (8, 0) if dtype == torch.bfloat16 else (7, 0)
+    return dtype in HALVES and device.is_gpu and device.capability >= oldest
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
+    """`out = left @ right`, or `+=`, over a batch of row-major or column-major matrices. Allocates nothing."""
+    if out.stride(2) != 1:
+        left, right, out = right.mT, left.mT, out.mT
+    if out.dtype != left.dtype:
+        if accumulate:
+            torch.baddbmm(out, left, right, out_dtype=out.dtype, out=out)
+        else:
+            torch.bmm(left, right, out_dtype=out.dtype, out=out)
+    elif left.shape[2] == 1:  # depthwise layers: BLAS is slow on outer products
+        if accumulate:
+            out.addcmul_(left, right)
+        else:
+            torch.mul(left, right, out=out)
+    elif accumulate:
+        out.baddbmm_(left, right)
+    else:
+        torch.bmm(left, right, out=out)

@@ -1,0 +1,1 @@
+"""What `gemm`, `fft` and `winograd` share: any pass as batched matrix products over tiles of bounded size."""
