@@ -15,7 +15,7 @@ from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.devices import allocate
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch
-from faltung.problem import Problem, TensorSpec, dense_strides
+from faltung.problem import Device, Problem, TensorSpec, dense_strides
 
 
 def workspace(geometry: Geometry) -> int:
@@ -29,7 +29,7 @@ def workspace(geometry: Geometry) -> int:
 
 
 def _packed(problem: Problem) -> TensorSpec:
-    filters, _, planes, rows, columns = problem.w.shape
+    filters, _, _, rows, columns = problem.w.shape
     strides = (1, 1, rows * columns * filters, columns * filters, filters)
     return TensorSpec(problem.w.shape, strides, torch.int32 if problem.is_integer else torch.float32)
 
@@ -58,16 +58,20 @@ def _pointer(spec: TensorSpec) -> Pointer:
     return Pointer(spec.dtype, aligned=False)
 
 
-def _common_arguments(geometry: Geometry) -> dict[str, Any]:
+def _table(table: object, device: Device) -> object:
     from faltung.kernels.depthwise_tables import compiled_in
 
+    return compiled_in(table) if device.is_gpu else table
+
+
+def _common_arguments(geometry: Geometry) -> dict[str, Any]:
     return {
         "source": _pointer(geometry.source),
         "source_strides": _strides(geometry.source),
         "source_size": geometry.source.shape[2:],
         "band_divisors": (divisor(geometry.bands), divisor(geometry.output.shape[2])),
         "band_rows": geometry.band_rows,
-        "WALK": compiled_in(geometry.walk),
+        "WALK": _table(geometry.walk, geometry.problem.device),
         "SHARING": geometry.sharing,
         "THREADS": geometry.tile.threads,
         "WIDE": _is_wide(geometry.problem),
@@ -79,7 +83,6 @@ class Convolve(Runner):
 
     def __init__(self, problem: Problem, tile: Tile) -> None:
         from faltung.kernels.depthwise import depthwise_convolve
-        from faltung.kernels.depthwise_tables import compiled_in
 
         super().__init__(problem)
         geometry = Geometry(problem, tile)
@@ -107,7 +110,7 @@ class Convolve(Runner):
             "output_size": output.shape[2:],
             "lane_count": geometry.lane_count,
             "lane_divisors": tuple(map(divisor, lanes if geometry.channels_inner else lanes[::-1])),
-            "WEIGHTS": compiled_in(channel_access(weight, taps, tile.channels, 0)),
+            "WEIGHTS": _table(channel_access(weight, taps, tile.channels, 0), problem.device),
             "WEIGHT_ORIGIN": origin,
             "SUMMED": geometry.summed,
             "CHANNELS_INNER": geometry.channels_inner,

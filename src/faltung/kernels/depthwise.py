@@ -71,13 +71,13 @@ def _accumulate(window, rows, weights, first_row, height, top, band, WALK: tl.co
 
 
 @triton.jit
-def _write_row(pointer, totals, epilogue, origin, width, masks, alive, WALK: tl.constexpr):
+def _write_row(pointer, totals, epilogue, origin, width, masks, WALK: tl.constexpr):
     values = ()
     for i in tl.static_range(len(totals)):
         column = origin[4] + i // WALK.channels
         at = (origin[0], origin[1] + i % WALK.channels, origin[2], origin[3], column)
         values += (finish(totals[i], epilogue, at, None, column < width, pointer.dtype.element_ty),)
-    store_row(pointer, values, masks, alive, WALK.output)
+    store_row(pointer, values, masks, WALK.output)
 
 
 @triton.jit
@@ -118,8 +118,7 @@ def depthwise_convolve(
     block, band_index = divide(program(WIDE), band_divisors[0])
     block, plane = divide(block, band_divisors[1])
     lane = block * THREADS + tl.arange(0, THREADS)
-    alive = lane < lane_count
-    # Spare threads repeat the last one's loads, so that loads need no mask for them.
+    # Spare threads repeat the last one's work, so that no access needs a mask for them.
     outer, inner = divide(tl.minimum(lane, lane_count - 1), lane_divisors[0])
     sample, middle = divide(outer, lane_divisors[1])
     channel = (inner if CHANNELS_INNER else middle) * WALK.channels
@@ -206,7 +205,7 @@ def depthwise_convolve(
             if inside(top + slot, band):
                 origin = (sample, channel, plane, band_start + top + slot, column)
                 line = output + origin[3] * output_strides[3]
-                _write_row(line, window[slot], epilogue, origin, output_size[2], output_masks, alive, WALK)
+                _write_row(line, window[slot], epilogue, origin, output_size[2], output_masks, WALK)
         window = shifted(window, repeated(blank, SLIDE.outputs))
         first_row += SLIDE.inputs
         top += SLIDE.outputs

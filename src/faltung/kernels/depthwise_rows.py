@@ -7,7 +7,7 @@ thread's row is a tuple of such tensors, and a vector is moved as one wide integ
 import triton
 import triton.language as tl
 
-from faltung.kernels.common import inside
+from faltung.kernels.common import INTERPRETED, inside
 
 
 @triton.constexpr_function
@@ -51,9 +51,13 @@ def load_words(pointer, masks, ACCESS: tl.constexpr):
         address = pointer + ACCESS.offsets[i]
         address = address.to(tl.pointer_type(_unsigned(pointer.dtype.element_ty, ACCESS.width)))
         if ACCESS.checked[i]:
-            words += (tl.load(address, mask=masks[i], other=0),)
+            word = tl.load(address, mask=masks[i], other=0)
         else:
-            words += (tl.load(address),)
+            word = tl.load(address)
+        if word.dtype == tl.uint16 and not INTERPRETED:
+            # Left to itself, LLVM packs the halves that a loop carries into pairs, and unpacks them again.
+            word = tl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [word], tl.uint32, True, 1)
+        words += (word,)
     return words
 
 
@@ -88,7 +92,7 @@ def unpack(words, dtype: tl.constexpr, ACCESS: tl.constexpr):
 
 
 @triton.jit
-def store_row(pointer, row, masks, alive, ACCESS: tl.constexpr):
+def store_row(pointer, row, masks, ACCESS: tl.constexpr):
     dtype: tl.constexpr = pointer.dtype.element_ty
     for i in tl.static_range(ACCESS.count):
         word = row[i * ACCESS.width].to(_unsigned(dtype, 1), bitcast=True).to(_unsigned(dtype, ACCESS.width))
@@ -96,7 +100,7 @@ def store_row(pointer, row, masks, alive, ACCESS: tl.constexpr):
             bits = row[i * ACCESS.width + j].to(_unsigned(dtype, 1), bitcast=True)
             word |= bits.to(word.dtype) << (j * dtype.primitive_bitwidth)
         address = (pointer + ACCESS.offsets[i]).to(tl.pointer_type(word.dtype))
-        tl.store(address, word, mask=alive & masks[i] if ACCESS.checked[i] else alive)
+        tl.store(address, word, mask=masks[i] if ACCESS.checked[i] else None)
 
 
 @triton.jit

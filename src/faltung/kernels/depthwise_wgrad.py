@@ -197,15 +197,16 @@ def depthwise_wgrad(
         job += splits
 
     result += split * split_stride + result_origin + tap_plane * result_strides[1]
-    for tap in tl.static_range(SLIDE.taps):
+    for tap in range(SLIDE.taps):  # unrolled, the sums would take seconds to compile
         line = result + (tap_row + tap) * result_strides[2]
         _write_sums(
-            line, totals[tap], block, filters, result_strides[0], result_strides[3], WALK.channels, LANES
+            line, totals[0], block, filters, result_strides[0], result_strides[3], WALK.channels, LANES
         )
-    if bias_result is not None:  # noqa: SIM102 - one test is made when compiling, the other when running
+        totals = shifted(totals, (totals[0],))
+    if bias_result is not None:
         if kernel_part == 0:
-            line = bias_result + (split * split_stride + bias_origin)
-            _write_sums(line, bias_totals, block, filters, 1, 0, WALK.channels, LANES)
+            bias_result += split * split_stride + bias_origin
+            _write_sums(bias_result, bias_totals, block, filters, 1, 0, WALK.channels, LANES)
 
 
 @triton.jit
