@@ -1,0 +1,140 @@
+"""Choose so that nothing but the problem, the policy and the versions can decide the bits."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+
+from torch import Tensor
+
+from faltung import algorithms
+from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
+from faltung.devices import allocate
+from faltung.errors import FaltungError
+from faltung.policy import Policy
+from faltung.problem import Problem, TensorSpec
+from faltung.selection import filtering, plans, shapes
+from faltung.selection.evidence import Evidence
+from faltung.selection.failures import is_out_of_memory
+from faltung.selection.listing import Listing
+from faltung.selection.operands import flat, operand_specs, span_bytes
+from faltung.selection.search import Choice, nothing_serves
+from faltung.selection.text import describe_pass
+
+_HUGE_BATCH = 2**16
+
+
+class FixedSearch:
+    def __init__(self, problem: Problem, policy: Policy, reuse: bool) -> None:
+        self.problem, self.policy, self._reuse = problem, policy, reuse
+        self._invariant = filtering.needs_batch_invariance(problem, policy)
+        self._aligned = shapes.aligned(problem)
+        self.listing = Listing(shapes.batch_free(problem) if self._invariant else self._aligned, policy)
+        self.evidence = Evidence(self._aligned, policy, reuse)
+
+    def choose(self) -> Choice:
+        source, chosen = self._first_eligible()
+        # The record is that of the problem which the candidate really gets, on copies or not.
+        target = self.problem if chosen.any_alignment else self._aligned
+        if target != self._aligned:
+            self.evidence = Evidence(target, self.policy, self._reuse)
+        try:
+            candidate = chosen if target == self.listing.problem else _rebuilt(chosen.id, target)
+            budgeted = _with_copies(candidate, target)
+            if reason := filtering.refusal(budgeted, target, self.policy):
+                raise Unsupported(reason)
+            runner = self._checked_runner(candidate, source)
+        except Exception as error:
+            if isinstance(error, FaltungError) or is_out_of_memory(error):
+                raise
+            raise cannot_replace(chosen.id, self.problem, error) from error
+        return Choice(
+            budgeted, runner if target == self.problem else _OnAlignedCopies(self.problem, runner), source
+        )
+
+    def prefetch(self) -> None:
+        if guess := self.listing.quick_guess():
+            self.evidence.trial.build(_rebuilt(guess.id, self._aligned))
+
+    def refusal(self, candidate: Candidate) -> str | None:
+        """What the limit says once aligned copies and, if bits must not depend on it, any batch are counted."""
+        if self.policy.limit is None:
+            return None
+        if reason := filtering.limit_refusal(_with_copies(candidate, self.listing.problem), self.policy):
+            return f"with room for aligned copies it {reason}"
+        if not self._invariant:
+            return None
+        huge = shapes.with_batch(self.listing.problem, _HUGE_BATCH)
+        try:
+            reason = filtering.limit_refusal(_with_copies(_rebuilt(candidate.id, huge), huge), self.policy)
+        except Unsupported as error:
+            reason = str(error)
+        return reason and f"at a larger batch: {reason}"
+
+    def _first_eligible(self) -> tuple[str, Candidate]:
+        pinned = plans.pinned(self._aligned, self.policy, any_batch=self._invariant)
+        proposals = itertools.chain(
+            (("plan file", candidate) for candidate in map(self.listing.rebuild, pinned) if candidate),
+            (("rules", candidate) for candidate in self.listing.eligible()),
+        )
+        for source, candidate in proposals:
+            if reason := self.refusal(candidate):
+                self.listing.refusals[candidate.id] = reason
+                continue
+            for unused in set(pinned) & self.listing.refusals.keys():
+                plans.report_unused(unused, self.problem, self.listing.refusals[unused])
+            return source, candidate
+        raise nothing_serves(self.listing, self.evidence.record)
+
+    def _checked_runner(self, candidate: Candidate, source: str) -> Runner:
+        """A stored "wrong" is only a reason to check again: it must not change the choice."""
+        with self.evidence as evidence:
+            trusted = evidence.vouches_for(candidate.id)
+            if self.policy.search == "stored" and source != "plan file" and not trusted:
+                raise nothing_serves(self.listing, evidence.record)
+            runner = evidence.trial.build(candidate)
+            if not trusted and (fault := evidence.check(candidate)):
+                raise cannot_replace(candidate.id, self.problem, fault)
+        return runner
+
+
+def cannot_replace(candidate_id: str, problem: Problem, cause: object) -> FaltungError:
+    return FaltungError(
+        f"{candidate_id} failed on {describe_pass(problem)}, and deterministic mode takes no other "
+        f"candidate unless this one is in `deny`: {cause}"
+    )
+
+
+def _rebuilt(candidate_id: str, problem: Problem) -> Candidate:
+    return algorithms.get(filtering.algorithm_of(candidate_id)).candidate(problem, candidate_id)
+
+
+def _with_copies(candidate: Candidate, problem: Problem) -> Candidate:
+    """The copies count even for aligned tensors, or alignment would decide what fits the limit."""
+    if candidate.any_alignment or candidate.workspace is None:
+        return candidate
+    return replace(candidate, workspace=candidate.workspace + sum(map(span_bytes, operand_specs(problem))))
+
+
+class _OnAlignedCopies(Runner):
+    def __init__(self, problem: Problem, inner: Runner) -> None:
+        super().__init__(problem)
+        self._inner, self._specs = inner, operand_specs(problem)
+
+    def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        return self._inner(*self._aligned(first, second, extras))
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        first, second, extras = self._aligned(first, second, extras)
+        self._inner.write(first, second, result, extras)
+
+    def _aligned(self, first: Tensor, second: Tensor, extras: Extras) -> tuple[Tensor, Tensor, Extras]:
+        first, second, *sums = map(self._copy, (first, second, *extras.sums), self._specs)
+        # Shared layout copies are found by their source, which here is gone after the call.
+        return first, second, extras._replace(sums=tuple(sums), shared_copies=None)
+
+    def _copy(self, tensor: Tensor, spec: TensorSpec) -> Tensor:
+        if spec.aligned:
+            return tensor
+        memory = allocate((spec.span,), (1,), spec.dtype, self.problem.device)
+        return memory.copy_(flat(tensor)).as_strided(spec.shape, spec.strides)

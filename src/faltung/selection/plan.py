@@ -1,0 +1,180 @@
+"""A chosen candidate, ready to call, and the bounded cache of them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import traceback
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import NO_EXTRAS, Extras
+from faltung.errors import NoCandidateError
+from faltung.policy import Policy
+from faltung.problem import Problem
+from faltung.selection import store, usage
+from faltung.selection.deterministic import FixedSearch, cannot_replace
+from faltung.selection.failures import failure_reason, is_capturing, is_out_of_memory, log, raise_device_fault
+from faltung.selection.report import explanation
+from faltung.selection.search import Choice, Search
+from faltung.selection.text import describe_pass, format_bytes
+from faltung.selection.trial import running_on
+
+MOST_PLANS = 2048
+_MOST_REPLACEMENTS = 12
+_BELOW_UNBOUNDED = 2**28  # the limit for what replaces a candidate whose need is not known
+
+_any_autocast = torch._C._is_any_autocast_enabled
+_no_autocast = torch._C._DisableAutocast
+
+
+class Plan:
+    """Call it with autograd off, and with tensors that match the problem's specs."""
+
+    __slots__ = ("_index", "_policy", "_run", "_tally", "candidate", "problem", "provisional", "source")
+
+    def __init__(self, problem: Problem, policy: Policy, choice: Choice, provisional: bool) -> None:
+        self.problem, self._policy = problem, policy
+        self.provisional = provisional  # chosen under graph capture, with no timing and perhaps no check
+        self._index = (
+            problem.device.index if problem.device.is_gpu and torch.cuda.device_count() > 1 else None
+        )
+        self._adopt(choice)
+
+    def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        if self._index is not None and torch._C._cuda_getDevice() != self._index:
+            with torch.cuda.device(self._index):
+                return self(first, second, extras)
+        try:
+            if _any_autocast():
+                with _no_autocast():
+                    result = self._run(first, second, extras)
+            else:
+                result = self._run(first, second, extras)
+        except Exception as error:
+            result = self._move_on(error, first, second, extras)
+        self._tally.calls += 1
+        return result
+
+    def _adopt(self, choice: Choice) -> None:
+        self.candidate, self.source = choice.candidate, choice.source
+        self._run = choice.runner.__call__
+        self._tally = usage.tally_for(self.problem, choice.candidate, choice.source)
+
+    def _move_on(self, error: Exception, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
+        """Try other candidates. The plan changes only if one succeeds, since the call itself may be at fault."""
+        problem, policy, candidate = self.problem, self._policy, self.candidate
+        raise_device_fault(candidate.id, problem)
+        # An unchecked candidate meets its compiler only now. One that has served is not to blame.
+        if not is_out_of_memory(error) and self._tally.calls:
+            raise error
+        if policy.deterministic:
+            if is_out_of_memory(error):
+                raise error
+            raise cannot_replace(candidate.id, problem, error) from error
+        failed: dict[str, str] = {}
+        latest = error
+        while len(failed) < _MOST_REPLACEMENTS:
+            traceback.clear_frames(latest.__traceback__)  # they hold the failed call's scratch memory
+            if is_out_of_memory(latest):
+                if candidate.workspace == 0:
+                    break
+                # First any smaller need will do. After that, small steps would only fail again.
+                need = candidate.workspace or _BELOW_UNBOUNDED
+                policy = replace(policy, workspace_limit=need // 4 if failed else need - 1)
+            failed[candidate.id] = failure_reason(candidate.id, problem, latest)
+            try:
+                with exclusively(), running_on(problem.device):
+                    choice = Search(problem, policy, True, failed).choose()
+            except NoCandidateError:
+                break
+            candidate = choice.candidate
+            try:
+                with running_on(problem.device):
+                    result = choice.runner(first, second, extras)
+            except Exception as next_error:
+                raise_device_fault(candidate.id, problem)
+                latest = next_error
+                continue
+            old = self.candidate.id
+            log.warning(
+                "%s: %s replaces %s, which %s", describe_pass(problem), candidate.id, old, failed[old]
+            )
+            self._adopt(choice)
+            return result
+        raise error
+
+
+_plans: dict[tuple[Problem, Policy, bool], Plan] = {}
+_lock = threading.RLock()
+
+
+def exclusively() -> threading.RLock:
+    """One choice at a time: two would spoil each other's times."""
+    return _lock
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def search_for(problem: Problem, policy: Policy, reuse: bool) -> Search | FixedSearch:
+    return (FixedSearch if policy.deterministic else Search)(problem, policy, reuse)
+
+
+def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True) -> Plan:
+    """The plan for a problem. With `reuse=False` it is tuned and stored even if a nearby shape was."""
+    key = (problem, policy, reuse)
+    if plan := _cached(key):
+        return plan
+    with exclusively():
+        if plan := _cached(key):
+            return plan
+        with running_on(problem.device):
+            search = search_for(problem, policy, reuse)
+            choice = search.choose()
+        _log_decision(search, choice)
+        plan = _plans[key] = Plan(problem, policy, choice, search.evidence.capturing)
+        if len(_plans) > MOST_PLANS:
+            del _plans[next(iter(_plans))]
+        return plan
+
+
+def prefetch(problem: Problem, policy: Policy) -> None:
+    """Start compiling what `plan_for` will need, and return at once. Errors wait for `plan_for`."""
+    if not problem.device.is_gpu or _cached((problem, policy, True)):
+        return
+    try:
+        with exclusively(), running_on(problem.device):
+            search_for(problem, policy, reuse=True).prefetch()
+    except Exception as error:
+        log.debug("nothing is prefetched: %s", str(error))
+
+
+def reset() -> None:
+    """Forget the plans and statistics in memory. The store stays."""
+    with exclusively():
+        _plans.clear()
+        usage.reset()
+        store.reset()
+
+
+def _cached(key: tuple[Problem, Policy, bool]) -> Plan | None:
+    plan = _plans.get(key)
+    return None if plan and plan.provisional and not is_capturing(plan.problem.device) else plan
+
+
+def _log_decision(search: Search | FixedSearch, choice: Choice) -> None:
+    if not log.isEnabledFor(logging.INFO):
+        return
+    table = explanation(search.listing, search.evidence.record, choice.candidate.id, choice.source)
+    log.info("%s, workspace %s", table.title, format_bytes(choice.candidate.workspace))
+    log.debug("%s", table)

@@ -1,0 +1,111 @@
+"""What has run in this process, and what choosing it has cost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from faltung.algorithms.base import Candidate
+from faltung.problem import Pass, Problem
+from faltung.selection.text import describe_problem, format_bytes, format_table
+
+MOST_ROWS = 4096
+
+
+@dataclass
+class Tally:
+    calls: int = 0
+
+
+@dataclass
+class Effort:
+    timed: int = 0
+    checked: int = 0
+    tuning_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Usage:
+    problem: Problem
+    candidate: str
+    workspace: int | None
+    source: str  # "measured", "stored", "nearby", "rules" or "plan file"
+    calls: int = 0
+
+    @property
+    def layer_pass(self) -> Pass:
+        return self.problem.layer_pass
+
+    @property
+    def algorithm(self) -> str:
+        return self.candidate.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot, with a row for each problem and candidate that ran. Print it, or loop over it."""
+
+    rows: tuple[Usage, ...]
+    calls: int  # also counts those on problems beyond the last row that is kept
+    timed: int  # candidates that this process timed
+    checked: int  # candidates that it compared with float64
+    tuning_seconds: float
+
+    def __iter__(self) -> Iterator[Usage]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to_json(self) -> dict[str, Any]:
+        rows = [
+            {**vars(row), "problem": describe_problem(row.problem), "pass": row.layer_pass}
+            for row in self.rows
+        ]
+        return {**vars(self), "rows": rows}
+
+    def __str__(self) -> str:
+        summary = (
+            f"{self.calls} calls; {self.timed} candidates timed and {self.checked} checked; "
+            f"{self.tuning_seconds:.1f} s of tuning"
+        )
+        if not self.rows:
+            return summary
+        cells = [
+            (
+                describe_problem(r.problem),
+                r.layer_pass,
+                r.candidate,
+                format_bytes(r.workspace),
+                r.source,
+                str(r.calls),
+            )
+            for r in self.rows
+        ]
+        return f"{format_table(('problem', 'pass', 'candidate', 'workspace', 'source', 'calls'), cells)}\n{summary}"
+
+
+effort = Effort()
+_rows: dict[tuple[Problem, str], tuple[Usage, Tally]] = {}
+_overflow = Tally()
+
+
+def tally_for(problem: Problem, candidate: Candidate, source: str) -> Tally:
+    key = (problem, candidate.id)
+    if key not in _rows and len(_rows) >= MOST_ROWS:
+        return _overflow
+    return _rows.setdefault(key, (Usage(problem, candidate.id, candidate.workspace, source), Tally()))[1]
+
+
+def stats() -> Stats:
+    """What ran so far: problem, pass, candidate and calls, and how much was timed and checked."""
+    rows = tuple(replace(row, calls=tally.calls) for row, tally in list(_rows.values()) if tally.calls)
+    calls = sum(row.calls for row in rows) + _overflow.calls
+    return Stats(rows, calls, effort.timed, effort.checked, effort.tuning_seconds)
+
+
+def reset() -> None:
+    global effort
+    effort, _overflow.calls = Effort(), 0
+    _rows.clear()
