@@ -10,7 +10,7 @@ from faltung.problem import Device, Ints, TensorSpec
 
 def looks_channels_last(shape: Ints, strides: Ints) -> bool:
     """Whether the strides grow in channels-last order. Slices count, and so do the strides of unit axes."""
-    if strides[1] == 0:
+    if len(shape) < 3 or strides[1] == 0:
         return False
     extent = strides[1] * shape[1]
     for axis in range(len(shape) - 1, 1, -1):

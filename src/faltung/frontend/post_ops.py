@@ -1,0 +1,146 @@
+"""What follows a convolution's sums: the public steps, their flat form, and their gradients."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from faltung.problem import ACTIVATIONS
+
+_DEFAULT_ALPHAS = {"leaky_relu": 0.01, "clipped_relu": 6.0, "elu": 1.0}
+
+# ("sum", its scale), or an activation's name and its alpha.
+Step = tuple[str, float]
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, float | int | Real)
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """Add `scale * tensor`. The tensor broadcasts to the output's shape, and may be an integer one."""
+
+    tensor: Tensor
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tensor, Tensor):
+            raise TypeError(f"Sum's tensor must be a tensor, not {type(self.tensor).__name__}")
+        if not is_number(self.scale):
+            raise TypeError(f"Sum's scale must be a number, not {self.scale!r}")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """Apply relu, leaky_relu, clipped_relu, elu, tanh, sigmoid, silu or gelu.
+
+    `alpha` is leaky_relu's slope (0.01), clipped_relu's ceiling (6) or elu's factor (1).
+    """
+
+    name: str
+    alpha: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in ACTIVATIONS:
+            raise ValueError(f"Activation's name must be one of {', '.join(ACTIVATIONS)}, not {self.name!r}")
+        if self.alpha is None:
+            return
+        if self.name not in _DEFAULT_ALPHAS:
+            raise ValueError(f"{self.name} takes no alpha, but got alpha={self.alpha!r}")
+        if not is_number(self.alpha):
+            raise TypeError(f"{self.name}'s alpha must be a number, not {self.alpha!r}")
+        if self.alpha != self.alpha or (self.name == "clipped_relu" and self.alpha < 0):
+            raise ValueError(f"{self.name} can't have alpha={self.alpha!r}")
+
+
+def flat_step(post_op: Sum | Activation) -> Step:
+    if isinstance(post_op, Sum):
+        return "sum", float(post_op.scale)
+    if not isinstance(post_op, Activation):
+        raise TypeError(f"post_ops may hold only faltung.Sum and faltung.Activation, not {post_op!r}")
+    alpha = _DEFAULT_ALPHAS.get(post_op.name, 0.0) if post_op.alpha is None else post_op.alpha
+    return post_op.name, float(alpha)
+
+
+class Tail(NamedTuple):
+    """The parts of a call's epilogue that aren't tensors."""
+
+    out_dtype: torch.dtype
+    steps: tuple[Step, ...] = ()
+    scale: float = 1.0
+    input_zero_point: int = 0
+    weight_zero_point: int = 0
+    output_zero_point: int = 0
+
+
+class _Function(NamedTuple):
+    value: Callable[[Tensor, float], Tensor]
+    # From the output's gradient, the input, the output and alpha. Each is differentiable in turn.
+    gradient: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+
+
+def _silu_gradient(gradient: Tensor, before: Tensor, after: Tensor, alpha: float) -> Tensor:
+    return gradient * (after + before.sigmoid() * (1 - after))
+
+
+_aten = torch.ops.aten
+_FUNCTIONS = {
+    "relu": _Function(lambda v, _: v.relu(), lambda g, v, out, _: _aten.threshold_backward(g, out, 0)),
+    "leaky_relu": _Function(F.leaky_relu, lambda g, v, out, a: _aten.leaky_relu_backward(g, v, a, False)),
+    "clipped_relu": _Function(
+        lambda v, a: v.clamp(0, a), lambda g, v, out, a: _aten.hardtanh_backward(g, out, 0, a)
+    ),
+    "elu": _Function(F.elu, lambda g, v, out, a: torch.where(v > 0, g, g * (out + a))),
+    "tanh": _Function(lambda v, _: v.tanh(), lambda g, v, out, _: _aten.tanh_backward(g, out)),
+    "sigmoid": _Function(lambda v, _: v.sigmoid(), lambda g, v, out, _: _aten.sigmoid_backward(g, out)),
+    "silu": _Function(lambda v, _: F.silu(v), _silu_gradient),
+    "gelu": _Function(lambda v, _: F.gelu(v), lambda g, v, out, _: _aten.gelu_backward(g, v)),
+}
+
+
+def has_activation(steps: Sequence[Step]) -> bool:
+    return any(name != "sum" for name, _ in steps)
+
+
+def output_suffices(steps: Sequence[Step]) -> bool:
+    """Whether the one activation comes last, and its output can stand in for its input in the gradient."""
+    if not steps or has_activation(steps[:-1]):
+        return False
+    name, alpha = steps[-1]
+    if name == "clipped_relu":
+        return alpha <= 256 and alpha % 1 == 0  # else the rounded output may miss the ceiling
+    return name in ("relu", "leaky_relu", "elu", "tanh", "sigmoid") and alpha >= 0
+
+
+def replay(value: Tensor, steps: Sequence[Step], sums: Sequence[Tensor]) -> list[Tensor]:
+    """The value before each step, and after the last."""
+    values, addends = [value], iter(sums)
+    for name, number in steps:
+        if name == "sum":
+            value = value.add(next(addends).to(value.dtype), alpha=number)
+        else:
+            value = _FUNCTIONS[name].value(value, number)
+        values.append(value)
+    return values
+
+
+def step_gradients(
+    gradient: Tensor, steps: Sequence[Step], values: Sequence[Tensor], wanted_sums: Sequence[bool]
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradients of the first step's input and of the summed tensors. Only activations read `values`."""
+    of_sums: list[Tensor | None] = []
+    wanted = reversed(wanted_sums)
+    for index, (name, number) in reversed(list(enumerate(steps))):
+        if name != "sum":
+            before, after = values[index], values[index + 1]
+            gradient = _FUNCTIONS[name].gradient(gradient.to(after.dtype), before, after, number)
+        elif next(wanted):
+            of_sums.append(gradient if number == 1 else gradient * number)
+        else:
+            of_sums.append(None)
+    return gradient, of_sums[::-1]
