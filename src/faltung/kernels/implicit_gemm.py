@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from faltung.kernels.common import along, divide, divide_runs, dot, inside, offset_of, widen
+from faltung.kernels.common import along, divide, divide_runs, dot, offset_of, widen
 from faltung.kernels.epilogue import finish
+from faltung.kernels.ranges import add_index, add_range, in_range, index_word, range_word
 
 
 class Axis(NamedTuple):
@@ -32,6 +33,8 @@ class Axis(NamedTuple):
     origin: Any
     step: Any
     dilation: Any
+    spacing: Any  # the dilation as a divisor; None where it is 1
+    field: Any  # for the taps
     source_size: Any
     source_stride: Any
     target_size: Any
@@ -56,6 +59,7 @@ class Channels(NamedTuple):
     stride: Any
     weight_stride: Any
     per_group: Any  # compiled in where groups are packed, else None
+    group_run: Any  # this many neighbours in a tile share a group
 
 
 @triton.jit
@@ -74,12 +78,15 @@ def _taps_of_phase(phase, axis, phases, WIDE: tl.constexpr):
 
 
 @triton.jit
-def _locate(row, axes, band_spacing, RANK: tl.constexpr, BAND: tl.constexpr, RUN: tl.constexpr):
+def _locate(row, axes, RANK: tl.constexpr, BAND: tl.constexpr, RUN: tl.constexpr):
     """A row's sample and its position on each axis; with bands, those of its first member."""
     sample, position = divide_runs(row, axes[RANK - 1].rows, RUN)
     if BAND > 1:
-        block, within = divide(position, band_spacing)
-        position = block * BAND * band_spacing[0] + within
+        if axes[RANK - 1].spacing is None:
+            position *= BAND
+        else:
+            block, within = divide(position, axes[RANK - 1].spacing)
+            position = block * BAND * axes[RANK - 1].dilation + within
     positions = (position,)
     for i in tl.static_range(RANK - 2, -1, -1):
         sample, position = divide(sample, axes[i].rows)
@@ -96,10 +103,24 @@ def _signed(values):
 
 
 @triton.jit
-def _weight_channel(channel, side, INDEXES_FILTERS: tl.constexpr):
-    if side.per_group is not None and not INDEXES_FILTERS:
-        channel = channel % side.per_group
-    return channel * side.weight_stride
+def _taps_before(distance, axis):
+    """How many taps read less than `distance` past the first."""
+    if axis.spacing is not None:
+        distance, _ = divide(tl.maximum(distance + (axis.dilation - 1), 0), axis.spacing)
+    return distance
+
+
+@triton.jit
+def _weight_channels(start, lane, side, SPAN: tl.constexpr, ARE_FILTERS: tl.constexpr, WIDE: tl.constexpr):
+    """The group of channels `start + lane % SPAN` within their pack, and their offset in the weights."""
+    channel = start + lane % SPAN
+    group = lane
+    if side.per_group is not None:
+        first_of_run = start + lane // side.group_run * side.group_run % SPAN
+        group = first_of_run // side.per_group
+        if not ARE_FILTERS:
+            channel = first_of_run - group * side.per_group + lane % side.group_run
+    return group, widen(channel, WIDE) * side.weight_stride
 
 
 @triton.jit
@@ -123,7 +144,7 @@ def convolve(
     column_tiles,
     packs,
     channel_runs,
-    band_spacing,
+    guards,
     plane_runs,
     target_pixels,
     RANK: tl.constexpr,
@@ -165,26 +186,34 @@ def convolve(
     tile = widen(tile, WIDE)
 
     row = tile * ROWS + tl.arange(0, ROWS)
-    sample, positions = _locate(row, axes, band_spacing, RANK, BAND, SOURCE_RUN)
+    sample, positions = _locate(row, axes, RANK, BAND, SOURCE_RUN)
     row_offset = sample * sample_stride + pack * source_channels.size * source_channels.stride
-    starts = ()
+    row_ranges = range_word(row < rows, guards)
     for i in tl.static_range(RANK):
         start = positions[i] * axes[i].step
         if not axes[i].pointwise:
             start += origin_of[i]
+            first, end = _taps_before(-start, axes[i]), _taps_before(axes[i].source_size - start, axes[i])
+            row_ranges = add_range(row_ranges, first, end, axes[i].field)
         row_offset += start * axes[i].source_stride
-        starts += (along(start, SOURCE_ROW_AXIS),)
     source_rows = source + along(row_offset, SOURCE_ROW_AXIS)
-    row_mask = along(row < rows, SOURCE_ROW_AXIS)
+    row_ranges = along(row_ranges, SOURCE_ROW_AXIS)
 
     WIDTH: tl.constexpr = COLUMNS // BAND
-    column = along(tl.arange(0, COLUMNS), 1 - WEIGHT_DEPTH_AXIS)
-    column_channel = widen(column_tile * WIDTH + column % WIDTH, WIDE)
-    column_mask = column_channel < target_channels.size
-    weight_columns = weight + _weight_channel(column_channel, target_channels, FORWARD)
-    if BAND > 1:
-        band_shift = column // WIDTH * axes[RANK - 1].step
-        weight_columns -= widen(band_shift, WIDE) * axes[RANK - 1].tap_stride
+    column = tl.arange(0, COLUMNS)
+    column_group, column_offset = _weight_channels(
+        column_tile * WIDTH, column, target_channels, WIDTH, FORWARD, WIDE
+    )
+    column_ranges = range_word(column_tile * WIDTH + column % WIDTH < target_channels.size, guards)
+    for i in tl.static_range(RANK):
+        if BAND > 1 and i == RANK - 1:
+            shift = column // WIDTH * axes[i].step
+            column_offset -= widen(shift, WIDE) * axes[i].tap_stride
+            column_ranges = add_range(column_ranges, shift, shift + axes[i].kernel, axes[i].field)
+        elif not axes[i].pointwise:
+            column_ranges = add_range(column_ranges, 0, axes[i].kernel, axes[i].field)
+    weight_columns = weight + along(column_offset, 1 - WEIGHT_DEPTH_AXIS)
+    column_ranges = along(column_ranges, 1 - WEIGHT_DEPTH_AXIS)
 
     INTEGER: tl.constexpr = source.dtype.element_ty.is_int()
     SOURCE_MOVED: tl.constexpr = source_zero is not None or source.dtype.element_ty == tl.uint8
@@ -200,30 +229,29 @@ def convolve(
             run = step + tl.zeros((), tl.int32)
         else:
             run = step * (DEPTH // CHANNEL_RUN) + lane // CHANNEL_RUN
-        tap_index, channel = divide(run, channel_runs)
-        channel = widen(channel * CHANNEL_RUN + lane % CHANNEL_RUN, WIDE)
-        depth_mask = channel < source_channels.size
+        tap_index, run_of_tap = divide(run, channel_runs)
+        channel = run_of_tap * CHANNEL_RUN + lane % CHANNEL_RUN
+        wanted = channel < source_channels.size
         if CHANNEL_RUN != DEPTH:
-            depth_mask &= run < runs
-        source_offset = channel * source_channels.stride
-        weight_offset = _weight_channel(channel, source_channels, not FORWARD)
-        source_mask = row_mask & along(depth_mask, 1 - SOURCE_ROW_AXIS)
-        weight_mask = column_mask & along(depth_mask, WEIGHT_DEPTH_AXIS)
+            wanted &= run < runs
+        indices = index_word(wanted, guards)
+        source_offset = widen(channel, WIDE) * source_channels.stride
+        group, weight_offset = _weight_channels(
+            run_of_tap * CHANNEL_RUN, lane, source_channels, CHANNEL_RUN, not FORWARD, WIDE
+        )
         for i in tl.static_range(RANK - 1, -1, -1):
             if not axes[i].pointwise:
                 if i == 0:
                     tap = tap_index
                 else:
                     tap_index, tap = divide(tap_index, taps_of[i])
-                reach = widen(tap, WIDE) * axes[i].dilation
-                source_offset += reach * axes[i].source_stride
+                indices = add_index(indices, tap, axes[i].field)
+                source_offset += widen(tap, WIDE) * axes[i].dilation * axes[i].source_stride
                 weight_offset += widen(tap, WIDE) * axes[i].tap_stride
-                source_mask &= inside(starts[i] + along(reach, 1 - SOURCE_ROW_AXIS), axes[i].source_size)
-                if BAND > 1 and i == RANK - 1:
-                    weight_mask &= inside(along(tap, WEIGHT_DEPTH_AXIS) - band_shift, axes[i].kernel)
+        source_mask = in_range(row_ranges, along(indices, 1 - SOURCE_ROW_AXIS), guards)
+        weight_mask = in_range(column_ranges, along(indices, WEIGHT_DEPTH_AXIS), guards)
         if source_channels.per_group is not None:
-            group = along(channel // source_channels.per_group, WEIGHT_DEPTH_AXIS)
-            weight_mask &= group == column_channel // target_channels.per_group
+            weight_mask &= along(group, WEIGHT_DEPTH_AXIS) == along(column_group, 1 - WEIGHT_DEPTH_AXIS)
         left = tl.load(
             source_rows + along(source_offset, 1 - SOURCE_ROW_AXIS),
             mask=source_mask,
@@ -263,13 +291,13 @@ def convolve(
         mask = pixel < target_pixels
         place = (along(position, TARGET_ROW_AXIS),)
     else:
-        sample, positions = _locate(pixel // BAND, axes, band_spacing, RANK, BAND, SOURCE_RUN)
+        sample, positions = _locate(pixel // BAND, axes, RANK, BAND, SOURCE_RUN)
         mask = pixel // BAND < rows
         place = ()
         for i in tl.static_range(RANK):
             position = positions[i]
             if BAND > 1 and i == RANK - 1:
-                position += pixel % BAND * band_spacing[0]
+                position += pixel % BAND * axes[i].dilation
             if phases[i].number > 1:
                 position = position * phases[i].number + phase_of[i]
             mask &= position < axes[i].target_size

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from faltung.kernels.common import along, divide, divide_runs, dot, inside, ordered_sum, widen
+from faltung.kernels.ranges import add_index, add_range, in_range, index_word, range_word
 
 
 class Axis(NamedTuple):
@@ -19,6 +20,7 @@ class Axis(NamedTuple):
     boxes: Any  # a divisor
     taps: Any  # a divisor: the taps that belong to rows
     box_bits: Any  # a box spans 2**box_bits positions; on the last axis, runs of PIXEL_RUN
+    field: Any  # for a box's positions, times the step
     kernel: Any
     origin: Any
     step: Any
@@ -45,14 +47,10 @@ class Channels(NamedTuple):
 def _multiply_boxes(
     first_box,
     end_box,
-    x_tile,
-    y_tile,
-    row_mask,
-    column_mask,
-    within_box,
-    reaches,
-    shift,
+    x_side,
+    y_side,
     axes,
+    guards,
     AXES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -64,12 +62,14 @@ def _multiply_boxes(
     TF32: tl.constexpr,
     WIDE: tl.constexpr,
 ):
+    x_tile, x_indices, row_mask, reaches = x_side
+    y_tile, y_indices, column_mask, shift = y_side
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     y_total = tl.zeros(y_tile.shape, tl.float32)
     for box in range(first_box, end_box):
         rest = box + tl.zeros((), tl.int32)
         x_offset, y_offset = widen(rest * 0, WIDE), widen(rest * 0, WIDE)
-        x_mask, y_mask = row_mask, column_mask
+        x_ranges, y_ranges = range_word(row_mask, guards), range_word(column_mask, guards)
         for i in tl.static_range(AXES - 1, -1, -1):
             if i == 0:
                 index = rest
@@ -78,15 +78,18 @@ def _multiply_boxes(
             corner = (widen(index, WIDE) << axes[i].box_bits) * (PIXEL_RUN if i == AXES - 1 else 1)
             x_offset += corner * axes[i].step * axes[i].x_stride
             y_offset += corner * axes[i].y_stride
-            real = within_box[i] < axes[i].positions - corner
-            x_mask &= along(real, X_DEPTH_AXIS)
-            if not axes[i].pointwise:
-                start = along(within_box[i], X_DEPTH_AXIS) * axes[i].step
-                x_mask &= inside(start + (corner * axes[i].step + reaches[i]), axes[i].x_size)
-            if SHIFTS > 1 and i == AXES - 1:
-                y_mask &= inside(along(within_box[i], Y_DEPTH_AXIS) + (corner - shift), axes[i].y_size)
+            end = (axes[i].positions - corner) * axes[i].step
+            if axes[i].pointwise:
+                x_ranges = add_range(x_ranges, 0, end, axes[i].field)
             else:
-                y_mask &= along(real, Y_DEPTH_AXIS)
+                start = corner * axes[i].step + reaches[i]
+                x_ranges = add_range(x_ranges, -start, tl.minimum(axes[i].x_size - start, end), axes[i].field)
+            if SHIFTS > 1 and i == AXES - 1:
+                y_ranges = add_range(y_ranges, shift - corner, axes[i].y_size + shift - corner, axes[i].field)
+            else:
+                y_ranges = add_range(y_ranges, 0, end, axes[i].field)
+        x_mask = in_range(along(x_ranges, 1 - X_DEPTH_AXIS), x_indices, guards)
+        y_mask = in_range(along(y_ranges, 1 - Y_DEPTH_AXIS), y_indices, guards)
         left = tl.load(x_tile + x_offset, mask=x_mask, other=0)
         right = tl.load(y_tile + y_offset, mask=y_mask, other=0)
         if BIAS:
@@ -106,6 +109,7 @@ def weight_gradient(
     result,
     bias_result,
     axes,
+    guards,
     channels,
     filters,
     channel_runs,
@@ -154,37 +158,42 @@ def weight_gradient(
     lane = tl.arange(0, DEPTH)
     lanes_left = lane // PIXEL_RUN
     x_depth, y_depth = widen(lane * 0, WIDE), widen(lane * 0, WIDE)
-    within_box, reaches, taps = (), (), ()
+    everywhere = tl.full((DEPTH,), 1, tl.int1)
+    x_indices, y_indices = index_word(everywhere, guards), index_word(everywhere, guards)
+    reaches, taps = (), ()
     for i in tl.static_range(AXES - 1, -1, -1):
         higher = lanes_left >> axes[i].box_bits
-        within = lanes_left - (higher << axes[i].box_bits)
+        run_start = lanes_left - (higher << axes[i].box_bits)
         lanes_left = higher
+        within = run_start
         if i == AXES - 1:
-            within = within * PIXEL_RUN + lane % PIXEL_RUN
-        within = widen(within, WIDE)
-        x_depth += within * axes[i].step * axes[i].x_stride
-        y_depth += within * axes[i].y_stride
-        within_box = (within,) + within_box
+            run_start *= PIXEL_RUN
+            within = run_start + lane % PIXEL_RUN
+        x_depth += widen(within, WIDE) * axes[i].step * axes[i].x_stride
+        y_depth += widen(within, WIDE) * axes[i].y_stride
+        y_indices = add_index(y_indices, run_start * axes[i].step, axes[i].field)
         if axes[i].pointwise:
+            x_indices = add_index(x_indices, run_start * axes[i].step, axes[i].field)
             tap, reach = row * 0, row * 0
         else:
+            x_indices = add_index(x_indices, within * axes[i].step, axes[i].field)
             tap_index, tap = divide(tap_index, axes[i].taps)
             tap = widen(tap, WIDE) * (SHIFTS if i == AXES - 1 else 1)
             reach = axes[i].origin + tap * axes[i].dilation
             x_rows += reach * axes[i].x_stride
-        reaches = (along(reach, 1 - X_DEPTH_AXIS),) + reaches
+        reaches = (reach,) + reaches
         taps = (tap,) + taps
     x_tile = x + (along(x_depth, X_DEPTH_AXIS) + along(x_rows, 1 - X_DEPTH_AXIS))
     y_tile = y + (along(y_depth, Y_DEPTH_AXIS) + along(y_columns, 1 - Y_DEPTH_AXIS))
+    x_side = (x_tile, along(x_indices, X_DEPTH_AXIS), row_mask, reaches)
+    y_side = (y_tile, along(y_indices, Y_DEPTH_AXIS), column_mask, shift)
 
     first_box = split * boxes_per_split
     end_box = tl.minimum(first_box + boxes_per_split, boxes)
     BIAS: tl.constexpr = bias_result is not None
-    tiles = (x_tile, y_tile, along(row_mask, 1 - X_DEPTH_AXIS), along(column_mask, 1 - Y_DEPTH_AXIS))
-    shift = along(shift, 1 - Y_DEPTH_AXIS)
     if CHAIN == 0:
         total, y_total = _multiply_boxes(
-            first_box, end_box, tiles[0], tiles[1], tiles[2], tiles[3], within_box, reaches, shift, axes,
+            first_box, end_box, x_side, y_side, axes, guards,
             AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS, TF32, WIDE,
         )  # fmt: skip
     else:
@@ -192,8 +201,7 @@ def weight_gradient(
         total, y_total = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros(y_tile.shape, tl.float32)
         for link in range(first_box, end_box, CHAIN):
             part, y_part = _multiply_boxes(
-                link, tl.minimum(link + CHAIN, end_box), tiles[0], tiles[1], tiles[2], tiles[3], within_box,
-                reaches, shift, axes,
+                link, tl.minimum(link + CHAIN, end_box), x_side, y_side, axes, guards,
                 AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS, TF32, WIDE,
             )  # fmt: skip
             total += part

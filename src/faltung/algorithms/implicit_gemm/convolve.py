@@ -11,6 +11,7 @@ from torch import Tensor
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.fields import pack_fields
 from faltung.algorithms.implicit_gemm.layout import (
     cdiv,
     collapsed,
@@ -105,6 +106,7 @@ def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dic
 
     source, dtype = problem.first, problem.w.dtype
     weight_origin, tap_strides = weight_walk(problem, problem.w.live_strides[2:])
+    fields, guards = pack_fields([None if walk.pointwise else walk.taps for walk in walks])
     axes, phases = [], []
     for i, (walk, tap_stride) in enumerate(zip(walks, tap_strides, strict=True)):
         phase = None
@@ -126,7 +128,9 @@ def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dic
                 kernel=problem.kernel[i],
                 origin=walk.origin,
                 step=unit_or_any(walk.step) if source_run > 1 else walk.step,
-                dilation=walk.dilation,
+                dilation=unit_or_any(walk.dilation),
+                spacing=divisor(walk.dilation) if walk.dilation > 1 else None,
+                field=fields[i],
                 source_size=source.shape[2 + i],
                 source_stride=hinted(source.live_strides[2 + i], source.dtype),
                 target_size=problem.result.shape[2 + i],
@@ -138,6 +142,7 @@ def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dic
         "axes": tuple(axes),
         "phases": tuple(phase or Phases(*[Const(1)] * 5) for phase in phases),
         "weight_origin": hinted(weight_origin, dtype),
+        "guards": guards,
         "RANK": len(walks),
     }
 
@@ -181,19 +186,23 @@ def _launch(problem: Problem, config: Config) -> Launch:
 
     widths = group_widths(problem)
     weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
+    pitch = channel_pitch(
+        source, widths[0] * config.pack, math.prod(walk.taps for walk in walks), config.depth
+    )
+    channel_run = math.gcd(pitch, vector_length(source)) if pitch % config.depth else config.depth
+    spans = (channel_run, config.columns // config.band)
     source_channels, target_channels = (
         Channels(
             size=hinted(width * config.pack, spec.dtype),
             stride=hinted(spec.live_strides[1], spec.dtype),
             weight_stride=hinted(weight_stride, w.dtype),
             per_group=Const(width) if config.pack > 1 else None,
+            group_run=Const(math.gcd(width, span)) if config.pack > 1 else None,
         )
-        for spec, width, weight_stride in zip((source, target), widths, weight_strides, strict=True)
+        for spec, width, weight_stride, span in zip(
+            (source, target), widths, weight_strides, spans, strict=True
+        )
     )
-    pitch = channel_pitch(
-        source, widths[0] * config.pack, math.prod(walk.taps for walk in walks), config.depth
-    )
-    channel_run = math.gcd(pitch, vector_length(source)) if pitch % config.depth else config.depth
     column_tiles = cdiv(widths[1] * config.pack, config.columns // config.band)
     packs = problem.groups // config.pack
     zero_point = Scalar(torch.int32)
@@ -212,7 +221,6 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "column_tiles": divisor(column_tiles),
         "packs": divisor(packs),
         "channel_runs": divisor(pitch // channel_run),
-        "band_spacing": divisor(last.dilation),
         "ROWS": config.rows,
         "COLUMNS": config.columns,
         "DEPTH": config.depth,

@@ -18,7 +18,7 @@ class Rates(NamedTuple):
     multiply: float = 1.25  # for a cycle at the tensor cores' peak
     shared: float = 1.0  # for 128 bytes of shared memory
     cache: float = 1 / 28  # for a byte from the L2 cache
-    access: float = 3.0  # for a warp's load
+    access: float = 4.0  # for a warp's load
     step: float = 10.0  # for a warp's bookkeeping in the loop
     piped_latency: float = 700.0
     plain_latency: float = 1200.0
@@ -114,6 +114,13 @@ def resident_programs(problem: Problem, config: Config) -> int:
     registers = min(255, config.rows * config.columns // threads + 80)
     by_memory = (problem.device.shared_memory or 2**17) // (shared_bytes(problem, config) + 1024)
     return max(1, min(65536 // (threads * registers), by_memory))
+
+
+def fits_registers(config: Config, work: Work) -> bool:
+    """A thread keeps its sums, and an address and a mask for each of its loads."""
+    threads = 32 * config.warps
+    loads = config.depth * (config.rows / work.left_vector + config.columns / work.right_vector) / threads
+    return config.rows * config.columns / threads + 3 * loads <= 224
 
 
 def _blend(*times: float) -> float:

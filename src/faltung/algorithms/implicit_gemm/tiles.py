@@ -24,18 +24,18 @@ SIMILAR_PENALTY = 1.12  # on a guess, for each better one of its kind, so that a
 
 
 def _copy_sets(problem: Problem) -> list[str]:
-    """No copies, and the sets of operands whose copies would let the kernel load whole vectors."""
-    roles = ROLES[problem.kind][:2]
-    ideal = with_copies(problem, "".join(roles))
-    poor = [
-        role
-        for role in roles
-        if (spec := problem.spec(role)).shape != ideal.spec(role).shape
-        or not spec.aligned
-        or spec.live_strides != ideal.spec(role).live_strides
-    ]
-    subsets = (subset for size in range(len(poor) + 1) for subset in itertools.combinations(poor, size))
-    return ["".join(role for role in "xwy" if role in subset) for subset in subsets]
+    """No copies, and each set of operands whose copies all differ from the originals."""
+    first, second = sorted(ROLES[problem.kind][:2], key="xwy".index)
+
+    def is_useful(copies: str) -> bool:
+        staged = with_copies(problem, copies)
+        pairs = ((problem.spec(role), staged.spec(role)) for role in (first, second) if role in copies)
+        return all(
+            (original.shape, original.live_strides, original.aligned) != (copy.shape, copy.live_strides, True)
+            for original, copy in pairs
+        )
+
+    return [copies for copies in ("", first, second, first + second) if is_useful(copies)]
 
 
 def _packs(problem: Problem) -> list[int]:
@@ -55,8 +55,8 @@ def _widths(channels: int) -> list[int]:
     )
 
 
-def _warps(rows: int, columns: int) -> int:
-    return 8 if rows * columns > 128 * 128 or rows == 256 else 4
+def _warps(rows: int, columns: int) -> tuple[int, ...]:
+    return (8,) if rows * columns > 128 * 128 or rows == 256 else (4, 8) if rows == 128 <= columns else (4,)
 
 
 def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
@@ -73,7 +73,8 @@ def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
         for rows, depth in itertools.product((64, 128, 256), depths):
             if rows * columns <= 256 * 128:
                 stages = 1 if total_depth <= depth and band == 1 else 3
-                yield Config(rows, columns, depth, _warps(rows, columns), stages, band, pack)
+                for warps in _warps(rows, columns):
+                    yield Config(rows, columns, depth, warps, stages, band, pack)
 
 
 def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
@@ -85,12 +86,10 @@ def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
         if band > 1 and (columns > 128 or band > kernel or not wgrad.can_shift(problem)):
             continue
         total_rows = problem.group_channels * pack * problem.taps // kernel * cdiv(kernel, band)
-        for rows in _widths(max(total_rows, 16)):
-            if rows * columns <= 256 * 128:
-                warps = 8 if problem.bias_grad and rows * columns >= 128 * 128 else _warps(rows, columns)
-                config = Config(
-                    rows, columns, depth * (2 if rows + columns <= 96 else 1), warps, 3, band, pack
-                )
+        for rows in (size for size in _widths(max(total_rows, 64)) if size >= 64):
+            depths = (depth // 2, depth * (2 if rows + columns <= 96 else 1))
+            for warps, box in itertools.product(_warps(rows, columns), depths):
+                config = Config(rows, columns, box, warps, 3 if box >= depth else 4, band, pack)
                 slots = cost.resident_programs(problem, config)
                 for share in {slots, cdiv(slots, 2), 0.5, 0}:
                     yield replace(config, split=int(share * problem.device.multiprocessors))
@@ -121,7 +120,11 @@ def _guesses(problem: Problem) -> dict[Config, float]:
                 config = replace(config, copies=copies)
                 work = cost.work_of(seen, config)
                 is_idle_split = config.split and not work.partial_bytes
-                if cost.shared_bytes(problem, config) < room and not is_idle_split:
+                if (
+                    cost.shared_bytes(problem, config) < room
+                    and cost.fits_registers(config, work)
+                    and not is_idle_split
+                ):
                     guesses[config] = cost.cycles(seen, config, work, copied)
     return guesses
 

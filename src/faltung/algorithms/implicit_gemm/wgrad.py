@@ -12,6 +12,7 @@ from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.fields import pack_fields
 from faltung.algorithms.implicit_gemm.layout import (
     cdiv,
     collapsed,
@@ -33,14 +34,15 @@ PARTIALS_BLOCK = 32  # each split's partial sums start on a multiple of this man
 
 
 @functools.lru_cache(maxsize=1024)
-def box_bits(positions: Ints, bits: int) -> Ints:
+def box_bits(positions: Ints, steps: Ints, bits: int) -> Ints:
     """The box of 2**bits positions that overhangs least, leaning to boxes that are long in memory."""
 
     def cost(shares: Ints) -> float:
         covered = math.prod(round_up(size, 1 << share) for size, share in zip(positions, shares, strict=True))
         return covered * (1 - 0.01 * shares[-1] - 0.001 * shares[-2])
 
-    inner_shares = itertools.product(range(bits + 1), repeat=len(positions) - 1)
+    # A box is flat along a very long stride, which keeps its bounds checks within one word.
+    inner_shares = itertools.product(*(range(bits + 1 if step <= 32 else 1) for step in steps))
     return min(((bits - sum(inner), *inner) for inner in inner_shares if sum(inner) <= bits), key=cost)
 
 
@@ -61,10 +63,11 @@ class Tiling:
         self.taps = (*problem.kernel[:-1], cdiv(problem.kernel[-1], config.band))
         overhang = (config.band - 1) * problem.dilation[-1]
         self.positions = (problem.batch, *y.shape[2:-1], y.shape[-1] + overhang)
-        in_runs = config.band == 1 and (positions_adjacent(x) or positions_adjacent(y))
+        adjacent = positions_adjacent(x) or positions_adjacent(y)
+        in_runs = adjacent and config.band == 1 and problem.stride[-1] <= 32
         self.pixel_run = math.gcd(y.shape[-1], vector_length(y)) if in_runs else 1
         runs = (*self.positions[:-1], self.positions[-1] // self.pixel_run)
-        self.box_bits = box_bits(runs, (config.depth // self.pixel_run).bit_length() - 1)
+        self.box_bits = box_bits(runs, problem.stride, (config.depth // self.pixel_run).bit_length() - 1)
         self.boxes_along = [cdiv(size, 1 << bits) for size, bits in zip(runs, self.box_bits, strict=True)]
         self.boxes = math.prod(self.boxes_along)
 
@@ -83,24 +86,28 @@ class Tiling:
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
 
-def _axes(problem: Problem, tiling: Tiling, tap_strides: Ints) -> tuple[Any, ...]:
+def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict[str, Any]:
     from faltung.kernels.implicit_gemm_wgrad import Axis
 
     x, y, axes = problem.x, problem.y, []
+    steps, runs = (1, *problem.stride), (*[1] * problem.rank, tiling.pixel_run)
+    spans = (
+        ((run << bits) - 1) * step + 1 for run, bits, step in zip(runs, tiling.box_bits, steps, strict=True)
+    )
+    fields, guards = pack_fields(list(spans))
     for i, at in enumerate((0, *range(2, 2 + problem.rank))):
         spatial = i - 1
-        step = problem.stride[spatial] if i else 1
-        run = tiling.pixel_run if i == problem.rank else 1
         axes.append(
             Axis(
                 boxes=divisor(tiling.boxes_along[i]),
                 taps=divisor(tiling.taps[spatial] if i else 1),
                 box_bits=tiling.box_bits[i],
+                field=fields[i],
                 kernel=problem.kernel[spatial] if i else 1,
                 origin=-problem.padding[spatial] if i else 0,
-                step=unit_or_any(step),
+                step=unit_or_any(steps[i]),
                 dilation=problem.dilation[spatial] if i else 1,
-                positions=Multiple(tiling.positions[i], run),
+                positions=tiling.positions[i],
                 x_size=x.shape[at],
                 x_stride=hinted(x.live_strides[at], x.dtype),
                 y_size=y.shape[at],
@@ -109,7 +116,7 @@ def _axes(problem: Problem, tiling: Tiling, tap_strides: Ints) -> tuple[Any, ...
                 pointwise=i == 0 or reads_inside(problem, spatial),
             )
         )
-    return tuple(axes)
+    return {"axes": tuple(axes), "guards": guards, "AXES": len(axes)}
 
 
 def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSpec) -> Launch:
@@ -132,7 +139,7 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
         "y": Pointer.to(y),
         "result": Pointer.to(result),
         "bias_result": Pointer(result.dtype, aligned=False) if problem.bias_grad else None,
-        "axes": _axes(problem, tiling, tap_strides),
+        **_axis_arguments(problem, tiling, tap_strides),
         "channels": side(x, tiling.channels, result.live_strides[1]),
         "filters": side(y, tiling.filters, result.live_strides[0]),
         "channel_runs": divisor(tiling.channels // channel_run),
@@ -145,7 +152,6 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
         "result_origin": hinted(origin, result.dtype),
         "bias_origin": problem.w.numel if is_split else 0,
         "split_stride": Multiple(tiling.split_floats, 16),
-        "AXES": problem.rank + 1,
         "ROWS": config.rows,
         "COLUMNS": config.columns,
         "DEPTH": config.depth,

@@ -1,0 +1,25 @@
+"""The host's side of `kernels.ranges`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from faltung.algorithms.implicit_gemm.layout import power_of_two_from
+
+WANTED_BITS = 0b11
+
+
+def pack_fields(counts: Sequence[int | None]) -> tuple[list[Any], int]:
+    """A field for each axis with `count` indices (None for an unchecked one), and the bits to test."""
+    from faltung.kernels.ranges import Field
+
+    fields, guards, place = [], WANTED_BITS, WANTED_BITS + 1
+    for count in counts:
+        limit = power_of_two_from(count or 1)
+        low, high = place, place * 2 * limit
+        fields.append(Field(limit, low, high) if count else None)
+        if count:
+            guards |= limit * (low + high)
+            place = high * 2 * limit
+    return fields, guards
