@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.frontend import pooling_ops
+from faltung.frontend import pooling_autograd, pooling_ops
 from faltung.frontend.geometry import Padding, PerAxis, _padding_pairs, per_axis
 from faltung.frontend.layouts import looks_channels_last
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from faltung.frontend.problems import FLOATS
 
 
 def _check_input(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
@@ -23,7 +22,6 @@ def _check_input(x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
         )
     if any([size < 1 for size in x.shape[2:]]):
         raise ValueError(f"only the batch and the channels may be empty, but x has shape {tuple(x.shape)}")
-    pooling_ops.refuse_forward_mode()
 
 
 def _geometry(
@@ -68,14 +66,16 @@ def max_pool(
     "valid" or "same". With `return_indices`, it also returns each maximum's position among the flattened
     spatial axes, or -1 for a window that holds only padding. The gradient is the same on every run.
     """
-    _check_input(x, (*_FLOATS, torch.int8, torch.uint8))
+    _check_input(x, (*FLOATS, torch.int8, torch.uint8))
     geometry = _geometry(x, kernel, stride, padding, dilation, ceil_mode)
     index_dtype = None
     if return_indices:
         index_dtype = torch.int64
     elif x.requires_grad and torch.is_grad_enabled():
         index_dtype = pooling_ops.index_dtype_for(x.shape[2:])
-    y, indices = pooling_ops.max_pool(x, looks_channels_last(x.shape, x.stride()), index_dtype, *geometry)
+    y, indices = pooling_autograd.max_pool(
+        x, looks_channels_last(x.shape, x.stride()), index_dtype, *geometry
+    )
     return (y, indices) if return_indices else y
 
 
@@ -92,7 +92,7 @@ def avg_pool(
 
     Padding counts as zeros unless `count_include_pad` is false. What `ceil_mode` adds never counts.
     """
-    _check_input(x, _FLOATS)
+    _check_input(x, FLOATS)
     geometry = _geometry(x, kernel, stride, padding, dilation, ceil_mode)
     channels_last = looks_channels_last(x.shape, x.stride())
-    return pooling_ops.avg_pool(x, channels_last, *geometry, bool(count_include_pad))
+    return pooling_autograd.avg_pool(x, channels_last, *geometry, bool(count_include_pad))

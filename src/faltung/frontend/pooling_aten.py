@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from faltung.frontend.layouts import looks_channels_last
+from faltung.frontend.problems import FLOATS
 from faltung.pooling import passes
 from faltung.pooling.windows import Axis, Kind, Windows, adaptive, fractional, reflected, regular
 from faltung.problem import Ints
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class InvalidCall(Exception):
@@ -103,10 +102,14 @@ def gradient(name: str, dy: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     _require((dy.dtype, dy.device) == (x.dtype, x.device))
     windows = windows_of(size, out, *arguments)
     _require(windows.output_size == out)
-    _require(x.dtype in _FLOATS or (x.is_complex() and windows.kind == "reflect"))
+    _require(x.dtype in FLOATS or (x.is_complex() and windows.kind == "reflect"))
 
     if x.dim() == rank + 1:
-        dx = torch.empty_like(x, memory_format=torch.contiguous_format)
+        # Without a batch, only 3D max pooling keeps the channels last.
+        keeps_layout = (
+            keeps_layout and rank == 3 and x[None].is_contiguous(memory_format=torch.channels_last_3d)
+        )
+        dx = torch.empty_like(x) if keeps_layout and not x.is_contiguous() else x.new_empty(x.shape)
         _write(windows, dy[None], None if indices is None else indices[None], dx[None])
     else:
         dx = passes.new_result(dy, size, keeps_layout and looks_channels_last(x.shape, x.stride()))

@@ -1,14 +1,13 @@
-"""Pooling as `torch.library` operators, with gradients of every order.
+"""Pooling as `torch.library` operators. `pooling_autograd` differentiates them.
 
 `padding` is flat: before and after the first axis, then the second, and so on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from faltung.pooling import passes
 from faltung.pooling.windows import Kind, Windows, regular
@@ -38,14 +37,6 @@ def windows_of(
         for i in range(len(size))
     ]
     return Windows(kind, tuple(axes))
-
-
-def refuse_forward_mode() -> None:
-    """Custom operators would drop the tangents without a word."""
-    if forward_ad._current_level >= 0:
-        raise NotImplementedError(
-            "Faltung's pools have no forward-mode derivative; use torch.nn.functional's"
-        )
 
 
 def index_dtype_for(size: Sequence[int]) -> torch.dtype:
@@ -168,50 +159,27 @@ def _(dy: Tensor, size: Ints, channels_last: bool, *geometry: Any) -> Tensor:
     return _fake_result(dy, size, channels_last)
 
 
-def _first_only(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-    refuse_forward_mode()
-    return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
+def _vmap_as_batch(operator: Any) -> Callable[..., Any]:
+    """A vmap rule that folds the mapped axis into the batch."""
+
+    def rule(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        folded = list(arguments)
+        for i, (value, axis) in enumerate(zip(arguments, axes, strict=True)):
+            if isinstance(value, Tensor):
+                mapped = (
+                    value.expand(info.batch_size, *value.shape) if axis is None else value.movedim(axis, 0)
+                )
+                folded[i], batch = mapped.flatten(0, 1), mapped.shape[:2]
+        results = operator(*folded)
+        if isinstance(results, Tensor):
+            return results.unflatten(0, batch), 0
+        y, indices = results
+        if indices.dim() == 1:  # none were asked for
+            return (y.unflatten(0, batch), indices), (0, None)
+        return (y.unflatten(0, batch), indices.unflatten(0, batch)), (0, 0)
+
+    return rule
 
 
-def _keep_max_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, ctx.channels_last, index_dtype, *ctx.geometry = inputs
-    ctx.size, ctx.has_indices = x.shape[2:], index_dtype is not None
-    ctx.save_for_backward(output[1] if ctx.has_indices else x)
-    ctx.set_materialize_grads(False)  # no zeros for the indices
-
-
-def _max_pool_gradient(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    if dy is None:
-        return _first_only(ctx, None)
-    (saved,) = ctx.saved_tensors
-    if not ctx.has_indices:  # under vmap, x doesn't show that it needs a gradient
-        saved = max_pool(saved.detach(), ctx.channels_last, index_dtype_for(ctx.size), *ctx.geometry)[1]
-    return _first_only(ctx, max_pool_backward(dy, saved, ctx.size, ctx.channels_last, *ctx.geometry))
-
-
-def _keep_indices(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-
-
-def _values_at_indices(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
-    (indices,) = ctx.saved_tensors
-    values = ddx.flatten(2).gather(2, indices.flatten(2).long().clamp(min=0))
-    return _first_only(ctx, values.view(indices.shape).where(indices >= 0, 0))
-
-
-def _keep_avg_pool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.arguments = (inputs[0].shape[2:], *inputs[1:])
-
-
-def _keep_avg_pool_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.arguments = inputs[2:]
-
-
-max_pool.register_autograd(_max_pool_gradient, setup_context=_keep_max_pool)
-max_pool_backward.register_autograd(_values_at_indices, setup_context=_keep_indices)
-avg_pool.register_autograd(
-    lambda ctx, dy: _first_only(ctx, avg_pool_backward(dy, *ctx.arguments)), setup_context=_keep_avg_pool
-)
-avg_pool_backward.register_autograd(
-    lambda ctx, ddx: _first_only(ctx, avg_pool(ddx, *ctx.arguments)), setup_context=_keep_avg_pool_backward
-)
+for _operator in (max_pool, max_pool_backward, avg_pool, avg_pool_backward):
+    _operator.register_vmap(_vmap_as_batch(_operator))

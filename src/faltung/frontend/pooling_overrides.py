@@ -10,6 +10,7 @@ from torch import Tensor
 
 from faltung.errors import FaltungError
 from faltung.frontend import pooling_aten, state
+from faltung.frontend.planning import hidden_from_dynamo
 from faltung.pooling import passes
 
 _ALREADY_REPEATABLE = ("max_pool2d_with_indices_backward", "avg_pool2d_backward")
@@ -39,7 +40,7 @@ def _takes_over(name: str, dy: Tensor) -> bool:
 
 
 def _override(name: str, stock: Any) -> Callable[..., Tensor]:
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def override(keyset: torch.DispatchKeySet, dy: Tensor, *arguments: Any) -> Tensor:
         if _takes_over(name, dy):
             with contextlib.suppress(pooling_aten.InvalidCall):

@@ -23,10 +23,9 @@ def pool_forward(
     LOWEST: tl.constexpr,
     CHANNELS: tl.constexpr,
     PLACES: tl.constexpr,
-    LAST: tl.constexpr,
     WIDE: tl.constexpr,
 ):
-    plane, window, live = locate(tiling, CHANNELS, PLACES, LAST, WIDE)
+    plane, window, live = locate(tiling, CHANNELS, PLACES, WIDE)
     result = summand(tl.zeros(live.shape, x.dtype.element_ty)) + (LOWEST if MAX else 0)
     tap = counter(WIDE)
     winner = tl.full(live.shape, -1, tap.dtype)

@@ -107,10 +107,9 @@ def pool_gradient(
     PAIRS: tl.constexpr,  # members 2i and 2i + 1 are adjacent in memory
     CHANNELS: tl.constexpr,
     PLACES: tl.constexpr,
-    LAST: tl.constexpr,
     WIDE: tl.constexpr,
 ):
-    plane, point, live = locate(tiling, CHANNELS, PLACES, LAST, WIDE)
+    plane, point, live = locate(tiling, CHANNELS, PLACES, WIDE)
     totals = ()
     for _ in tl.static_range(MEMBERS):
         totals += (summand(tl.zeros(live.shape, dy.dtype.element_ty)),)
@@ -157,14 +156,13 @@ def sparse_max_gradient(
     window_count,  # their product
     CHANNELS: tl.constexpr,
     PLACES: tl.constexpr,
-    LAST: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     """For large windows: an element of the tile is a window, which writes its winner's whole gradient.
 
     Windows with the same winner add the same terms in the same order, so they store the same bits.
     """
-    plane, window, live = locate(tiling, CHANNELS, PLACES, LAST, WIDE)
+    plane, window, live = locate(tiling, CHANNELS, PLACES, WIDE)
     turn = counter(WIDE)
     winner = tl.load(indices + offset_of(plane + window, index_strides), live, -1).to(turn.dtype)
     total = summand(tl.zeros(live.shape, dy.dtype.element_ty))

@@ -7,6 +7,10 @@ import triton.language as tl
 
 from faltung.kernels.common import divide, program
 
+# Where the compiler sees no contiguous axis, as in a channels-first tile, it lays threads along a default
+# one. That must be the places, or neither accesses nor index arithmetic are shared.
+_THREADS_ALONG_LAST_AXIS = tl.constexpr(not triton.__version__.startswith("3.6."))
+
 
 class Tiling(NamedTuple):
     """A place is a sample with a point of `grid`."""
@@ -62,18 +66,15 @@ def flatten(position, axes):
 
 
 @triton.jit
-def locate(tiling, CHANNELS: tl.constexpr, PLACES: tl.constexpr, LAST: tl.constexpr, WIDE: tl.constexpr):
-    """This program's (sample, channel), its points of the grid, and which of its elements exist.
-
-    Neighbouring threads go along the tile's second axis, so that is the one adjacent in memory.
-    """
+def locate(tiling, CHANNELS: tl.constexpr, PLACES: tl.constexpr, WIDE: tl.constexpr):
+    """This program's (sample, channel), its points of the grid, and which of its elements exist."""
     block, channel_block = divide(program(WIDE), tiling.channel_blocks)
     channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)
     place = block * PLACES + tl.arange(0, PLACES)
-    if LAST:
-        channel, place = channel[None, :], place[:, None]
-    else:
+    if _THREADS_ALONG_LAST_AXIS:
         channel, place = channel[:, None], place[None, :]
+    else:
+        channel, place = channel[None, :], place[:, None]
     live = (channel < tiling.channels) & (place < tiling.places)
     point = ()
     for back in tl.static_range(1, len(tiling.grid) + 1):

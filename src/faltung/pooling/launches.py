@@ -91,7 +91,7 @@ def _launch(
     tiling = Tiling(
         hinted(channels, leader.dtype), divisor(channel_blocks), places, tuple(map(divisor, grid))
     )
-    tile = {"tiling": tiling, "CHANNELS": block_channels, "PLACES": block_places, "LAST": _is_last(leader)}
+    tile = {"tiling": tiling, "CHANNELS": block_channels, "PLACES": block_places}
     programs = channel_blocks * -(-places // block_places)
     return Launch(kernel, (programs,), device, arguments | tile, num_warps=THREADS // 32)
 
