@@ -1,0 +1,130 @@
+"""One pass of one layer: Faltung under each policy, and its rivals, on the same operands."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import torch
+
+from faltung import selection
+from faltung.bench.ceilings import least_bytes
+from faltung.bench.checking import Checker, peak_workspace
+from faltung.bench.contest import Job
+from faltung.bench.results import Entry, Measurement
+from faltung.bench.rivals import Rival, Stock, compiled_sum_relu, stock_at_its_best
+from faltung.bench.schedule import Stopwatch, explain_failure
+from faltung.policy import Policy
+from faltung.problem import Problem
+from faltung.selection.operands import Operands, random_operands
+from faltung.selection.timing import time_interleaved
+
+COMPILED, FUSED_BY_CUDNN = "torch.compile", "cudnn_convolution_add_relu"
+
+
+def demands_of(job: Job) -> list[tuple[Problem, Policy]]:
+    """Every plan that the job will ask for."""
+    contest = job.contest
+    problem = contest.problem(job.layer, job.layer_pass)
+    demands = [(problem, contest.policy), *((problem, policy) for _, policy in contest.variants)]
+    if contest.is_int8:
+        demands.append((contest.floating.problem(job.layer, "forward"), contest.policy))
+    return demands
+
+
+def prepare(job: Job) -> None:
+    demands = demands_of(job)
+    for problem, policy in demands:
+        selection.prefetch(problem, policy)
+    if job.contest.post_ops and job.contest.device.is_gpu:
+        compiled_sum_relu(job.layer, demands[0][0])
+
+
+def _plan(problem: Problem, policy: Policy) -> selection.Plan:
+    """Each layer is tuned for itself, so that no result depends on which layers came before."""
+    return selection.plan_for(problem, policy, reuse=False)
+
+
+def _rivals(job: Job, problem: Problem, operands: Operands) -> dict[str, Rival]:
+    contest, stock = job.contest, Stock(job.layer, problem)
+    if contest.variants:
+        return {}
+    if contest.is_int8:
+        floating = contest.floating.problem(job.layer, "forward")
+        plan, others = _plan(floating, contest.policy), random_operands(floating)
+        return {f"Faltung in {contest.floating.dtype_name}": lambda: (plan(*others),)}
+    if not contest.post_ops:
+        return {"PyTorch": stock.convolution(*operands)}
+    rivals = {"eager PyTorch": stock.eager_sum_relu(*operands)}
+    if contest.device.is_gpu:
+        first, second, extras = operands
+        compiled = compiled_sum_relu(job.layer, problem)
+        rivals[COMPILED] = lambda: compiled(first, second, extras.bias, extras.sums[0])
+        if not job.layer.transposed:
+            with contextlib.suppress(RuntimeError):  # cuDNN has no fused plan for some layers
+                fused = stock.cudnn_sum_relu(*operands)
+                fused()
+                rivals[FUSED_BY_CUDNN] = fused
+    return rivals
+
+
+class _Field:
+    """Faltung's side. Policies that choose the same candidate share its check and its time."""
+
+    def __init__(self, problem: Problem, operands: Operands, checker: Checker, watch: Stopwatch) -> None:
+        self._problem, self._operands, self._checker, self._watch = problem, operands, checker, watch
+        self.calls: dict[str, Callable[[], torch.Tensor]] = {}
+        self.entries: dict[str, Entry] = {}
+
+    def enter(self, policy: Policy) -> Entry:
+        with self._watch("tuning"):
+            plan = _plan(self._problem, policy)
+        if plan.candidate.id not in self.entries:
+            with self._watch("checking"):
+                fault = self._checker.fault(plan)
+                call = functools.partial(plan, *self._operands)
+                peak = peak_workspace(call, self._problem)
+            entry: Entry = {"winner": plan.candidate.id, "workspace": plan.candidate.workspace, "peak": peak}
+            if fault:
+                entry["wrong"] = fault
+            self.calls[plan.candidate.id], self.entries[plan.candidate.id] = call, entry
+        return self.entries[plan.candidate.id]
+
+    def try_to_enter(self, policy: Policy) -> Entry:
+        try:
+            return self.enter(policy)
+        except Exception as error:
+            return {"failure": explain_failure(error)}
+
+
+def measure(job: Job, watch: Stopwatch) -> Measurement:
+    contest = job.contest
+    problem = contest.problem(job.layer, job.layer_pass)
+    with stock_at_its_best(bool(contest.policy.tf32)), torch.no_grad():
+        with watch("checking"):
+            operands = random_operands(problem, seed=1)  # not the values that tuning checks with
+        with watch("rivals' search"):
+            rivals = _rivals(job, problem, operands)
+            outputs = [rival() for rival in rivals.values()][:1]
+        with watch("checking"):
+            checker = Checker(problem, operands, outputs[0] if outputs and not contest.is_int8 else None)
+            rival_peak = peak_workspace(next(iter(rivals.values())), problem) if rivals else None
+        field = _Field(problem, operands, checker, watch)
+        ours = field.enter(contest.policy)
+        variants = {name: field.try_to_enter(policy) for name, policy in contest.variants}
+        with watch("timing"):
+            timings = time_interleaved([*field.calls.values(), *rivals.values()], problem.device)
+    times = {name: round(us, 2) for name, us in zip([*field.calls, *rivals], timings, strict=True)}
+    for name, entry in field.entries.items():
+        entry["us"] = times.pop(name)
+    measurement: Measurement = {
+        **ours,
+        "flops": problem.flops,
+        "bytes": least_bytes(problem),
+        "rivals": times,
+        "rival_peak": rival_peak,
+    }
+    if fused := {name: times.pop(name) for name in (COMPILED, FUSED_BY_CUDNN) if name in times}:
+        measurement["fused"], times["fused PyTorch"] = fused, min(fused.values())
+    if variants:
+        measurement["variants"] = variants
+    return measurement
