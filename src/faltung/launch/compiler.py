@@ -10,7 +10,7 @@ import queue
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 from faltung.launch.worker import Binary, Request
 
@@ -58,6 +58,10 @@ class _Pool:
                     self._idle += 1
                     threading.Thread(target=self._feed_worker, name="faltung-compiler", daemon=True).start()
             return self._binaries[request]
+
+    def submitted(self) -> list[Future[Binary]]:
+        with self._lock:
+            return list(self._binaries.values())
 
     def _take(self) -> Request | None:
         """The next request, or None once this thread has given up its place."""
@@ -112,3 +116,7 @@ def start(request: Request) -> None:
 def binary(request: Request) -> Binary:
     """Wait for a kernel, which moves ahead of those that nobody waits for yet."""
     return _pool.submit(request, urgent=True).result()
+
+
+def wait_for_all() -> None:
+    wait(_pool.submitted())

@@ -13,7 +13,7 @@ from faltung.algorithms.implicit_gemm.config import NAME, Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
 from faltung.algorithms.staging import Staged, staging_bytes
 from faltung.launch.kernel import triton_unavailable
-from faltung.problem import Problem
+from faltung.problem import ROLES, Problem
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INTEGERS = (torch.int8, torch.uint8)
@@ -35,7 +35,13 @@ def _kernel_problem(problem: Problem, config: Config) -> Problem:
 
 def _describe(problem: Problem, config: Config) -> Candidate:
     inner = _kernel_problem(problem, config)
-    workspace = staging_bytes(problem, inner, partial_sums=config.split > 0)
+    # A named copy counts even where the operand is fit as it is, so that alignment can't change the need.
+    copied = {
+        role: replace(problem.spec(role), aligned=False)
+        for role in ROLES[problem.kind]
+        if role in config.copies
+    }
+    workspace = staging_bytes(problem.with_specs(copied), inner, partial_sums=config.split > 0)
     attributes = {"deterministic", "direct"}
     if problem.kind == "wgrad":
         workspace += wgrad.Tiling(collapsed(inner), config).workspace
@@ -46,8 +52,7 @@ def _describe(problem: Problem, config: Config) -> Candidate:
     fills_with_zeros = config.band > 1 or (config.pack > 1 and problem.kind != "wgrad")
     if fills_with_zeros and not problem.is_integer:
         attributes.add("spreads_nan")
-    # Which operands get copied, and so the workspace, can depend on their alignment.
-    return Candidate(config.id, workspace, frozenset(attributes), any_alignment=not config.copies)
+    return Candidate(config.id, workspace, frozenset(attributes), any_alignment=True)
 
 
 class ImplicitGemm:
