@@ -1,13 +1,18 @@
 """The Typer application and its commands."""
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from faltung import __version__
+from faltung.cli import plans, run
+from faltung.cli.bench import bench
+from faltung.cli.doctor import doctor
+from faltung.cli.explain import explain
 from faltung.cli.layers import layers
 from faltung.cli.options import with_options
+from faltung.cli.tune import tune
 
 app = typer.Typer(
     name="faltung",
@@ -32,8 +37,16 @@ def _root(
     """Faster, memory-bounded and repeatable convolutions for PyTorch."""
 
 
-for command in (layers,):
-    app.command()(with_options(command))
+def _add(group: typer.Typer, *commands: Callable[..., None], **settings: Any) -> None:
+    for command in commands:
+        group.command(command.__name__.rstrip("_"), **settings)(with_options(command))
+
+
+_plans = typer.Typer(no_args_is_help=True, help="List, export, import or clear the stored choices.")
+_add(_plans, plans.list_, plans.export, plans.import_, plans.clear)
+_add(app, run.run, context_settings=run.SETTINGS)
+_add(app, bench, tune, explain, layers, doctor)
+app.add_typer(_plans, name="plans")
 
 
 def main() -> None:

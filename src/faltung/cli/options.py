@@ -10,6 +10,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from typer import Argument, Option
@@ -199,6 +200,16 @@ class PolicyFlags(OptionGroup):
             return policy_from_environment(**(unset | given))
         except (TypeError, ValueError) as error:
             fail(error)
+
+
+def check_writable(path: Path, what: str) -> None:
+    """Fail now rather than after a long run, and leave what is there alone."""
+    if os.path.isdir(path):
+        fail(f"{what} must be a file, but {path} is a folder")
+    if not os.path.isdir(path.parent):
+        fail(f"{what} can't be written: there is no folder {path.parent}")
+    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        fail(f"{what} can't be written: no permission for {path}")
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

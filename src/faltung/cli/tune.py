@@ -1,0 +1,83 @@
+"""`faltung tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+from faltung.cli.options import Json, PolicyFlags, Setup, Workloads, check_writable
+from faltung.cli.output import console, note, print_json, table
+from faltung.cli.passes import Row, attempt_each, layer_passes, title, trouble, went_wrong
+from faltung.cli.ranks import Ranks
+
+
+def _print_choices(rows: list[Row]) -> None:
+    from faltung.selection.text import format_bytes
+
+    cells = [
+        (row["model"], row["name"], row["pass"], row["chosen"], format_bytes(row["workspace"]), row["source"])
+        for row in rows
+        if not trouble(row)
+    ]
+    if cells:
+        console().print(
+            table(("model", "layer", "pass", "choice", "workspace", "source"), cells, ["workspace"])
+        )
+
+
+def tune(
+    workloads: Workloads,
+    setup: Setup,
+    flags: PolicyFlags,
+    export: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Write these layers' choices to a file for --plans.", show_default=False
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose ahead of time, and store the choices.
+
+    Under torchrun the ranks divide the layers. Exits with 1 if nothing can serve some pass.
+    """
+    ranks, policy, layers = Ranks.from_environment(), flags.policy(tune_budget=None), workloads.layers()
+    if export and ranks.rank == 0:
+        check_writable(export, "--export")
+    ranks.choose_gpu()
+    passes = layer_passes(layers, setup, policy)
+
+    from faltung.frontend.state import resolve
+    from faltung.problem import Problem
+    from faltung.selection import plan_for
+    from faltung.selection.plans import export_plans
+
+    policy, share, errors = resolve(policy), ranks.share(passes), console(stderr=True)
+
+    def work(problem: Problem) -> Row:
+        plan = plan_for(problem, policy, reuse=False)
+        return {"chosen": plan.candidate.id, "workspace": plan.candidate.workspace, "source": plan.source}
+
+    hidden = ranks.rank > 0 or not errors.is_terminal
+    # A bar that redrew itself on a thread would disturb the timing.
+    attempts = track(
+        attempt_each(share, policy, work),
+        "Tuning",
+        len(share),
+        auto_refresh=False,
+        console=errors,
+        transient=True,
+        disable=hidden,
+    )
+    rows = ranks.gather([row | {"rank": ranks.rank} for row in attempts], share, policy)
+    if ranks.rank > 0:
+        return
+    (print_json if as_json else _print_choices)(rows)
+    for row in filter(trouble, rows):
+        note(f"{title(row)}: {trouble(row)}", "yellow")
+    if export and not all(map(trouble, rows)):
+        count = export_plans(export, policy, [each.problem for each in passes])
+        note(f"Wrote plans for {count} of {len(passes)} passes to {export}")
+    if went_wrong(rows):
+        raise typer.Exit(1)

@@ -1,0 +1,167 @@
+import json
+import shlex
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import faltung
+from faltung import selection
+from faltung.cli.app import app
+from faltung.cli.options import PolicyFlags
+
+SMALL = "ic8oc8ih8kh3"
+HUGE = "mb999999999999999999ic8oc8ih999999999kh3"
+QUICK = "--device cpu --allow torch,gemm"
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    selection.reset()
+
+
+def call(line, code=0, **settings):
+    result = CliRunner().invoke(app, shlex.split(line), catch_exceptions=False, **settings)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def call_json(line, code=0):
+    return json.loads(call(f"{line} --json", code).stdout)
+
+
+def test_every_policy_field_has_a_flag_that_wins_over_its_variable(monkeypatch):
+    assert [each.name for each in fields(PolicyFlags)] == [each.name for each in fields(faltung.Policy)]
+    monkeypatch.setenv("FALTUNG_TF32", "1")
+    monkeypatch.setenv("FALTUNG_TUNE_BUDGET", "7")
+    flags = PolicyFlags(tf32=False, workspace_limit="1MiB", deny=["fft,gemm", "split"], force=["wgrad=torch"])
+    policy = flags.policy(tune_budget=None, search="exhaustive")
+    assert (policy.tf32, policy.limit, policy.tune_budget, policy.search) == (False, 2**20, 7, "exhaustive")
+    assert (policy.deny, policy.forced("wgrad")) == (("fft", "gemm", "split"), "torch")
+
+
+def test_layers_joins_workloads_and_reads_its_own_output():
+    printed = call("layers hard ic8oc8iw10ow5kw3 --batch 3").stdout
+    assert printed.splitlines()[-1] == "benchdnn,layer1,1,3,8,8,10,3,1,'-1:-2,1,1,0,0,0"
+    assert call("layers -", input=printed).stdout == printed
+    (layer,) = call_json("layers ic4oc2iw5kw3 --deconv")
+    assert (layer["transposed"], layer["size"], layer["padding"]) == (True, [5], [[0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("layers bad.csv", "bad.csv:3: size must be whole numbers"),
+        ("layers absent.csv", "absent.csv: no such file"),
+        ("layers .", ".: Is a directory"),
+        ("layers timm:resnet18 --input 8by3", "--input must be whole numbers"),
+        ("layers timm:resnet18 --input 0x3x8x8", "at least 1"),
+        (f"tune {SMALL} --dtype float8", "--dtype must be"),
+        (f"tune {SMALL} --layout sideways", "--layout must be"),
+        (f"tune {SMALL} --passes backward", "--passes may list forward, dgrad, wgrad"),
+        (f"tune {SMALL} --dtype int8 --passes wgrad", "--passes may list forward for"),
+        (f"tune {SMALL} --device cuda:99", "but PyTorch sees"),
+        (f"tune {SMALL} --device tpu", "--device must be"),
+        (f"tune {SMALL} --workspace-limit lots", "workspace_limit: expected"),
+        (f"tune {SMALL} --export absent/plans.json", "there is no folder absent"),
+        (f"explain {SMALL} --force gem", "did you mean 'gemm'"),
+        (f"explain {SMALL} --device cpu --plans bad.csv", "bad.csv: is not a plan file"),
+        ("plans import bad.csv", "bad.csv: is not a plan file"),
+        ("plans export .", "is a folder"),
+        ("run absent.py", "absent.py: no such script"),
+        ("run --record train.py bad.csv", "would overwrite train.py"),
+        ("run --plans absent.json bad.csv", "no such plan file"),
+    ],
+)
+def test_bad_input_gets_a_message_and_exit_code_2(line, message):
+    Path("bad.csv").write_text("in_channels,out_channels,size,kernel\n1,1,8,3\n1,1,big,3\n")
+    result = call(line, code=2)
+    assert message in result.stderr
+    assert result.stdout == ""
+
+
+@pytest.mark.parametrize(
+    "command", ["layers", f"tune {QUICK} --passes forward", f"explain {QUICK} --passes forward"]
+)
+def test_names_stay_text(command):
+    Path("odd.csv").write_text("name,in_channels,out_channels,size,kernel\n[/red]:smile:\x1b[2J,1,1,8,3\n")
+    assert r"[/red]:smile:\x1b[2J" in call(f"{command} odd.csv").stdout
+    assert r"[/red]\x1b[2J: no such file" in call(f"{command} '[/red]\x1b[2J'", code=2).stderr
+
+
+def test_explain_shows_the_choice_and_why_the_others_lost():
+    line = f"explain {SMALL} --device cpu --passes forward,wgrad --force gemm"
+    rows = call_json(line)
+    assert [row["pass"] for row in rows] == ["forward", "wgrad"]
+    for row in rows:
+        chosen, *others = row["candidates"]
+        assert chosen["id"] == row["chosen"] and chosen["id"].startswith("gemm:")
+        assert chosen["time_us"] is not None and chosen["error"] < 1e-4
+        assert "force=gemm" in next(each["outcome"] for each in others if each["id"] == "torch")
+    assert rows[0]["chosen"] in call(line).stdout
+
+
+@pytest.mark.parametrize("command", ["tune", "explain"])
+def test_a_layer_that_is_too_big_is_reported_and_the_rest_go_on(command):
+    huge, small = call_json(f"{command} {HUGE} {SMALL} {QUICK} --passes dgrad")
+    assert "too big for the device" in huge["skipped"]
+    assert small["chosen"].startswith(("torch", "gemm"))
+    assert "too big for the device" in call(f"{command} {HUGE} {QUICK}", code=1).output
+
+
+@pytest.mark.parametrize("command", ["tune", "explain"])
+def test_a_pass_that_nothing_serves_fails_after_the_rest(command):
+    forward, wgrad = call_json(
+        f"{command} {SMALL} --device cpu --passes forward,wgrad --force forward=cudnn", 1
+    )
+    assert "nothing can serve" in forward["failure"]
+    assert wgrad["chosen"]
+
+
+@pytest.mark.parametrize("layout", ["channels-first", "channels-last"])
+def test_tuned_plans_serve_a_model_that_may_not_tune(device, layout):
+    call(
+        f"tune {SMALL} --device {device} --dtype fp32 --layout {layout} --allow torch,gemm --export plans.json"
+    )
+    selection.reset()
+    memory_format = torch.channels_last if layout == "channels-last" else torch.contiguous_format
+    model = torch.nn.Conv2d(8, 8, 3, bias=False).to(device, memory_format=memory_format)
+    x = torch.ones(2, 8, 8, 8).to(device, memory_format=memory_format).requires_grad_()
+    with faltung.enabled(plans="plans.json", search="stored", cache_dir="empty"):
+        y = model(x)
+        y.backward(torch.ones_like(y))
+    assert [row.source for row in faltung.stats()] == ["plan file"] * 3
+    assert faltung.stats().timed == 0
+
+
+def test_plans_go_out_and_come_back_merged():
+    assert "run `faltung tune` first" in call("plans export none.json", code=1).stderr
+    tuned = call_json(f"tune {SMALL} {SMALL} {QUICK}")
+    assert call_json("plans export plans.json") == {"exported": 3}
+    assert call_json("plans clear") == {"removed": 3}
+    assert call_json("plans list") == []
+    assert len(call_json("plans list --plans plans.json")) == 3
+
+    call(f"tune ic4oc4iw9kw3 {QUICK} --passes forward")
+    assert call_json("plans import plans.json") == {"imported": 3}
+    listed = call_json("plans list")
+    assert len(listed) == 4
+    assert {each["pass"]: each["choice"] for each in listed if "2x8x8x8" in each["problem"]} == {
+        each["pass"]: each["chosen"] for each in tuned
+    }
+    assert "x 2x4x9 w 4x4x3" in call("plans list").stdout
+
+
+def test_doctor_says_what_works_and_why_not(monkeypatch, cache_dir, device):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    found = call_json("doctor")
+    assert (found["versions"]["torch"], found["cache_dir"]) == (torch.__version__, str(cache_dir))
+    on_cpu = found["devices"][-1]["algorithms"]
+    missing = {name: each["reason"] for name, each in on_cpu.items() if not each["available"]}
+    assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "depthwise"), "needs a GPU")
+    if device == "cuda":
+        assert not any(each["reason"] for each in found["devices"][0]["algorithms"].values())
+    assert "needs a GPU" in call("doctor").stdout
