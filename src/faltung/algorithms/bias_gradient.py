@@ -62,6 +62,7 @@ class _Stage(NamedTuple):
             "steps": -(-self.total_steps // self.parts),
             "CHANNELS": self.tile_channels,
             "ROWS": self.tile_rows,
+            "SCATTERED": rows.scattered(source),
             "UNROLL": UNROLL,
             "WIDE": needs_wide_offsets(source),
         }

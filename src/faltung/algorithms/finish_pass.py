@@ -90,6 +90,8 @@ class KernelPass:
                 "channel_tiles": divisor(channel_tiles),
                 "CHANNELS": tile_channels,
                 "ROWS": tile_rows,
+                "SOURCE_SCATTERED": rows.scattered(source),
+                "TARGET_SCATTERED": rows.scattered(target),
                 "FINISH": finishes,
             }
         self._launch = Launch(kernel, (programs,), device, arguments, num_warps=8 if finishes else 4)

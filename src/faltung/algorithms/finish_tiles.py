@@ -52,6 +52,11 @@ class Rows:
         outermost, *inner = self._axes
         return tuple(hinted(spec.live_strides[axis], spec.dtype) for axis in (outermost, 1, *inner))
 
+    def scattered(self, spec: TensorSpec) -> bool:
+        """Whether a kernel can see no adjacent elements along either the channels or the rows."""
+        adjacent_rows = spec.live_strides[self._axes[-1]] == 1 and (self.run > 1 or len(self._axes) == 1)
+        return spec.live_strides[1] != 1 and not adjacent_rows
+
 
 def slice_elements(spec: TensorSpec, device: Device, bytes_per_element: int) -> int:
     """How many elements torch ops take at a time: what fits a CPU's cache, or keeps a GPU busy."""

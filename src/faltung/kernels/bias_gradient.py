@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from faltung.kernels.common import divide, offset_of, ordered_sum, program
-from faltung.kernels.finish import coordinates_of
+from faltung.kernels.common import divide, ordered_sum, program
+from faltung.kernels.finish import coordinates_of, tile_pointers
 
 
 @triton.jit
@@ -21,6 +21,7 @@ def sum_rows(
     RUN: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
+    SCATTERED: tl.constexpr,
     UNROLL: tl.constexpr,
     WIDE: tl.constexpr,
 ):
@@ -34,8 +35,10 @@ def sum_rows(
     for step in range(steps):
         for i in tl.static_range(UNROLL):
             row = ((part * steps + step) * UNROLL + i) * ROWS + tl.arange(0, ROWS)[None, :]
-            offsets = offset_of(coordinates_of(row, channel[:, None], inner_sizes, AXES, RUN), strides)
+            at = coordinates_of(row, channel[:, None], inner_sizes, AXES, RUN)
             mask = (channel[:, None] < channels) & (row < rows)
-            total += tl.load(source + offsets, mask=mask, other=0).to(total.dtype)
+            total += tl.load(tile_pointers(source, at, strides, SCATTERED), mask=mask, other=0).to(
+                total.dtype
+            )
     result = ordered_sum(tl.trans(total)).to(sums.dtype.element_ty)
     tl.store(sums + part * channels + channel, result, mask=channel < channels)

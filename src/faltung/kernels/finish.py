@@ -26,6 +26,16 @@ def coordinates_of(row, channel, inner_sizes, AXES: tl.constexpr, RUN: tl.conste
 
 
 @triton.jit
+def tile_pointers(base, coordinates, strides, SCATTERED: tl.constexpr):
+    """Pointers to a (channels, rows) tile. `SCATTERED`: the compiler can see no contiguous axis."""
+    pointers = base + offset_of(coordinates, strides)
+    if SCATTERED:
+        # Sends neighbouring threads along the rows. With no alignment claimed, no access is widened.
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, (1, 1)), (1, 2))
+    return pointers
+
+
+@triton.jit
 def copy_tiles(
     source,
     target,
@@ -42,23 +52,24 @@ def copy_tiles(
     RUN: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
+    SOURCE_SCATTERED: tl.constexpr,
+    TARGET_SCATTERED: tl.constexpr,
     FINISH: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     """Any strides. What the target has beyond the source's rows and channels becomes zero."""
     row_tile, channel_tile = divide(program(WIDE), channel_tiles)
-    # Rows come last, because threads follow the last axis where neither is known to be contiguous.
     channel = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     row = row_tile * ROWS + tl.arange(0, ROWS)[None, :]
     at = coordinates_of(row, channel, inner_sizes, AXES, RUN)
     in_source = (channel < source_channels) & (row < source_rows)
-    value = tl.load(source + offset_of(at, source_strides), mask=in_source, other=0)
+    value = tl.load(tile_pointers(source, at, source_strides, SOURCE_SCATTERED), mask=in_source, other=0)
     mask = (channel < channels) & (row < rows)
     if FINISH:
         if value.dtype.is_floating():
             value = value.to(tl.float32)
         value = finish(value, epilogue, at, channel < channels, mask, target.dtype.element_ty)
-    tl.store(target + offset_of(at, target_strides), value, mask=mask)
+    tl.store(tile_pointers(target, at, target_strides, TARGET_SCATTERED), value, mask=mask)
 
 
 @triton.jit

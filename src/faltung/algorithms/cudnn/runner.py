@@ -1,0 +1,122 @@
+"""Execute one cuDNN plan."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner, Unsupported
+from faltung.algorithms.cudnn import library
+from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
+from faltung.algorithms.cudnn.plans import PlanName, plans_of
+from faltung.devices import allocate
+from faltung.problem import ALIGNMENT, ActivationStep, Problem, SumStep, TensorSpec
+
+
+def aligning_bytes(problem: Problem) -> int:
+    """Per-channel tensors come in any alignment, so a call may have to copy them."""
+    epilogue = problem.epilogue
+    itemsizes = (epilogue.bias.itemsize if epilogue.bias else 0) + 4 * (epilogue.scale == "channel")
+    return problem.result.shape[1] * itemsizes
+
+
+class PlanRunner(Runner):
+    def __init__(self, problem: Problem, name: PlanName) -> None:
+        super().__init__(problem)
+        self._name = name
+        self._thread = threading.local()
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        try:
+            execute = self._thread.execute
+        except AttributeError:
+            execute = self._thread.execute = self._bind()
+        execute(first, second, result, extras)
+
+    def _bind(self) -> Callable[[Tensor, Tensor, Tensor, Extras], None]:
+        import cudnn
+
+        device = self.problem.device
+        graph, position, size, _ = plans_of(self.problem).built(self._name)
+        with library.on_device(device) as target:
+            handle = target["handle"]
+        picks = [pick for node in pointwise_nodes(self.problem) for pick in (node.value, node.factor) if pick]
+        inputs = list(enumerate(picks, 4))
+        run, set_stream = graph._execute_plan_at_index, cudnn.set_stream
+        index, current_stream = device.index or 0, torch._C._cuda_getCurrentRawStream
+        allocation = ((size,), (1,), torch.uint8, device)
+
+        def execute(first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+            pointers = {1: first.data_ptr(), 2: second.data_ptr(), 3: result.data_ptr()}
+            alive: list[Any] = []
+            for uid, pick in inputs:
+                value = pick(extras)
+                if not isinstance(value, Tensor):
+                    alive.append(ctypes.c_float(value))
+                    pointers[uid] = ctypes.addressof(alive[-1])
+                    continue
+                if (pointer := value.data_ptr()) % ALIGNMENT:
+                    alive.append(value.clone())
+                    pointer = alive[-1].data_ptr()
+                pointers[uid] = pointer
+            workspace = allocate(*allocation) if size else None
+            set_stream(handle, current_stream(index))
+            run(pointers, 0 if workspace is None else workspace.data_ptr(), position, handle)
+
+        return execute
+
+
+def keeps_nan(problem: Problem, engine: int) -> bool:
+    """Whether an engine's activations pass NaN on. No note says, so it runs once on a small problem."""
+    epilogue, rank = problem.epilogue, problem.rank
+    if not any(isinstance(step, ActivationStep) for step in epilogue.steps):
+        return True
+    if problem.is_integer:  # NaN can't come from the sums, nor reach an integer result
+        return not problem.result.dtype.is_floating_point
+
+    def small(spec: TensorSpec, shape: tuple[int, ...] = (2, 64, *[16] * rank)) -> TensorSpec:
+        return TensorSpec.dense(shape, spec.dtype, is_channels_last(problem))
+
+    steps = (replace(s, tensor=small(s.tensor)) if isinstance(s, SumStep) else s for s in epilogue.steps)
+    specs = small(problem.x), small(problem.w, (64, 64, *[3] * rank)), small(problem.y)
+    ones, epilogue = (1,) * rank, replace(epilogue, steps=tuple(steps))
+    trial = Problem(
+        problem.kind, *specs, ones, ones, ones, 1, problem.device, tf32=problem.tf32, epilogue=epilogue
+    )
+    return _gives_nan(trial, engine)
+
+
+@functools.cache
+def _gives_nan(problem: Problem, engine: int) -> bool:
+    name = next((name for name in plans_of(problem).listed("A") if name.engine == engine), None)
+    if name is None:
+        return False
+    device, epilogue = problem.device.to_torch(), problem.epilogue
+
+    def filled(spec: TensorSpec, value: float = 1.0) -> Tensor:
+        return torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device).fill_(value)
+
+    def per_channel(dtype: torch.dtype) -> Tensor:
+        return filled(TensorSpec(problem.result.shape[1:2], (1,), dtype))
+
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise Unsupported("a fused activation can't be tried on NaN during CUDA graph capture")
+        extras = Extras(
+            bias=per_channel(epilogue.bias) if epilogue.bias else None,
+            scale=per_channel(torch.float32) if epilogue.scale == "channel" else 1.0,
+            sums=tuple(filled(step.tensor) for step in epilogue.sums),
+            sum_scales=(1.0,) * len(epilogue.sums),
+        )
+        first, second = filled(problem.first, math.nan), filled(problem.second)
+        with library.refusals():
+            result = PlanRunner(problem, name)(first, second, extras)
+        return bool(result.isnan().all())
