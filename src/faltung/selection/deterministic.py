@@ -57,7 +57,7 @@ class FixedSearch:
             self.evidence.trial.build(_rebuilt(guess.id, self._aligned))
 
     def refusal(self, candidate: Candidate) -> str | None:
-        """What the limit says once aligned copies and, if bits must not depend on it, any batch are counted."""
+        """What the limit says with aligned copies counted, and at any batch if bits must not depend on it."""
         if self.policy.limit is None:
             return None
         if reason := filtering.limit_refusal(_with_copies(candidate, self.listing.problem), self.policy):

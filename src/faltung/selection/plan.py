@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from faltung.algorithms.base import NO_EXTRAS, Extras
+from faltung.algorithms.base import NO_EXTRAS, Extras, Runner, Unsupported
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
 from faltung.problem import Problem
@@ -55,7 +55,10 @@ class Plan:
             else:
                 result = self._run(first, second, extras)
         except Exception as error:
-            result = self._move_on(error, first, second, extras)
+            replacement = self._move_on(error, first, second, extras)
+            if replacement is None:
+                raise
+            result = replacement
         self._tally.calls += 1
         return result
 
@@ -64,51 +67,47 @@ class Plan:
         self._run = choice.runner.__call__
         self._tally = usage.tally_for(self.problem, choice.candidate, choice.source)
 
-    def _move_on(self, error: Exception, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
-        """Try other candidates. The plan changes only if one succeeds, since the call itself may be at fault."""
+    def _move_on(self, error: Exception, first: Tensor, second: Tensor, extras: Extras) -> Tensor | None:
+        """The result from another candidate, if any gives one. Otherwise the plan stays as it is."""
         problem, policy, candidate = self.problem, self._policy, self.candidate
         raise_device_fault(candidate.id, problem)
-        # An unchecked candidate meets its compiler only now. One that has served is not to blame.
-        if not is_out_of_memory(error) and self._tally.calls:
-            raise error
+        starved = is_out_of_memory(error)
+        # An unchecked candidate meets its compiler only now. Once it has served, suspect the call instead.
+        if self._tally.calls and not (starved or isinstance(error, Unsupported)):
+            return None
         if policy.deterministic:
-            if is_out_of_memory(error):
-                raise error
+            if starved:
+                return None
             raise cannot_replace(candidate.id, problem, error) from error
-        failed: dict[str, str] = {}
-        latest = error
-        while len(failed) < _MOST_REPLACEMENTS:
-            traceback.clear_frames(latest.__traceback__)  # they hold the failed call's scratch memory
-            if is_out_of_memory(latest):
-                if candidate.workspace == 0:
-                    break
+        traceback.clear_frames(error.__traceback__)  # they hold the failed call's scratch memory
+        failed = {candidate.id: failure_reason(candidate.id, problem, error)}
+        while len(failed) <= _MOST_REPLACEMENTS and not (starved and candidate.workspace == 0):
+            if starved:
                 # First any smaller need will do. After that, small steps would only fail again.
                 need = candidate.workspace or _BELOW_UNBOUNDED
-                policy = replace(policy, workspace_limit=need // 4 if failed else need - 1)
-            failed[candidate.id] = failure_reason(candidate.id, problem, latest)
-            try:
-                with exclusively(), running_on(problem.device):
+                policy = replace(policy, workspace_limit=need - 1 if len(failed) == 1 else need // 4)
+            with exclusively(), running_on(problem.device):
+                try:
                     choice = Search(problem, policy, True, failed).choose()
-            except NoCandidateError:
-                break
-            candidate = choice.candidate
-            try:
-                with running_on(problem.device):
+                except NoCandidateError:
+                    return None
+                candidate = choice.candidate
+                try:
                     result = choice.runner(first, second, extras)
-            except Exception as next_error:
-                raise_device_fault(candidate.id, problem)
-                latest = next_error
-                continue
+                except Exception as next_error:
+                    raise_device_fault(candidate.id, problem)
+                    starved = is_out_of_memory(next_error)
+                    failed[candidate.id] = failure_reason(candidate.id, problem, next_error)
+                    continue
             old = self.candidate.id
-            log.warning(
-                "%s: %s replaces %s, which %s", describe_pass(problem), candidate.id, old, failed[old]
-            )
+            log.warning("%s: %s replaces %s (%s)", describe_pass(problem), candidate.id, old, failed[old])
             self._adopt(choice)
             return result
-        raise error
+        return None
 
 
 _plans: dict[tuple[Problem, Policy, bool], Plan] = {}
+_captured: list[Runner] = []  # a CUDA graph replays their kernels, which must stay loaded
 _lock = threading.RLock()
 
 
@@ -143,6 +142,8 @@ def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True) -> Plan:
             choice = search.choose()
         _log_decision(search, choice)
         plan = _plans[key] = Plan(problem, policy, choice, search.evidence.capturing)
+        if plan.provisional:
+            _captured.append(choice.runner)
         if len(_plans) > MOST_PLANS:
             del _plans[next(iter(_plans))]
         return plan

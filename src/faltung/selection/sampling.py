@@ -98,9 +98,8 @@ def _window_sums(problem: Problem, operands: Operands, rng: random.Random) -> Su
     def on_device(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(device)
 
-    first_offsets = on_device(
-        offsets[:, None, None, None, :] + (groups * summed * problem.first.strides[1])[..., None, None]
-    )
+    first_offsets = on_device(offsets[:, None, None, None, :])
+    group_starts = on_device(groups[..., None, None] * summed)
     filter_offsets = groups * problem.group_filters * problem.w.strides[0] + within * made_stride
     weight_offsets = on_device(filter_offsets[..., None, None] + tap_offsets)
     mask, zero_point = on_device(exists[:, None, None, None, :]), extras.weight_zero_point
@@ -112,7 +111,7 @@ def _window_sums(problem: Problem, operands: Operands, rng: random.Random) -> Su
     for start, row in itertools.product(range(0, summed, step), range(0, len(positions), rows)):
         some = slice(row, row + rows)
         along = torch.arange(start, min(start + step, summed), device=device)[:, None]
-        left = flat(first)[first_offsets[some] + along * problem.first.strides[1]].double()
+        left = flat(first)[first_offsets[some] + (group_starts + along) * problem.first.strides[1]].double()
         right = flat(weight)[weight_offsets + along * summed_stride].double()
         products = (left - extras.input_zero_point) * mask[some] * (right - zero_point)
         total[0, some] += products.sum((3, 4))

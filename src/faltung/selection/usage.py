@@ -83,7 +83,8 @@ class Stats:
             )
             for r in self.rows
         ]
-        return f"{format_table(('problem', 'pass', 'candidate', 'workspace', 'source', 'calls'), cells)}\n{summary}"
+        header = ("problem", "pass", "candidate", "workspace", "source", "calls")
+        return f"{format_table(header, cells)}\n{summary}"
 
 
 effort = Effort()
