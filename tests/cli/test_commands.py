@@ -13,7 +13,7 @@ from faltung.cli.app import app
 from faltung.cli.options import PolicyFlags
 
 SMALL = "ic8oc8ih8kh3"
-HUGE = "mb999999999999999999ic8oc8ih999999999kh3"
+HUGE = "mb999999999999ic8oc8ih8kh3 ic8oc8id999999999kd3"
 QUICK = "--device cpu --allow torch,gemm"
 
 
@@ -106,8 +106,8 @@ def test_explain_shows_the_choice_and_why_the_others_lost():
 
 @pytest.mark.parametrize("command", ["tune", "explain"])
 def test_a_layer_that_is_too_big_is_reported_and_the_rest_go_on(command):
-    huge, small = call_json(f"{command} {HUGE} {SMALL} {QUICK} --passes dgrad")
-    assert "too big for the device" in huge["skipped"]
+    huge, absurd, small = call_json(f"{command} {HUGE} {SMALL} {QUICK} --passes dgrad")
+    assert "too big for the device" in huge["skipped"] and "too big" in absurd["skipped"]
     assert small["chosen"].startswith(("torch", "gemm"))
     assert "too big for the device" in call(f"{command} {HUGE} {QUICK}", code=1).output
 
@@ -123,9 +123,8 @@ def test_a_pass_that_nothing_serves_fails_after_the_rest(command):
 
 @pytest.mark.parametrize("layout", ["channels-first", "channels-last"])
 def test_tuned_plans_serve_a_model_that_may_not_tune(device, layout):
-    call(
-        f"tune {SMALL} --device {device} --dtype fp32 --layout {layout} --allow torch,gemm --export plans.json"
-    )
+    setup = f"--device {device} --dtype fp32 --layout {layout}"
+    call(f"tune {SMALL} {setup} --allow torch,gemm --export plans.json")
     selection.reset()
     memory_format = torch.channels_last if layout == "channels-last" else torch.contiguous_format
     model = torch.nn.Conv2d(8, 8, 3, bias=False).to(device, memory_format=memory_format)

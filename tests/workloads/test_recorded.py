@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.bench.layers import problems_of
 from faltung.devices import describe
-from faltung.policy import Policy
+from faltung.frontend.problems import layer_problems
+from faltung.problem import TensorSpec
 from faltung.workloads import load
 from faltung.workloads.recorded import layer_of, recorded_layers
 
@@ -13,7 +13,9 @@ pytestmark = pytest.mark.host
 
 
 def problems(layer):
-    return problems_of(layer, torch.float32, "channels-first", describe("cpu"), Policy())
+    x, w = (TensorSpec.dense(shape, torch.float32) for shape in (layer.input_shape, layer.weight_shape))
+    names = ("bias", "stride", "padding", "dilation", "groups", "transposed", "output_padding")
+    return layer_problems(x, w, describe("cpu"), **{name: getattr(layer, name) for name in names})
 
 
 def test_the_built_in_layers_come_back_as_they_were():

@@ -1,5 +1,6 @@
 """The passes that `tune` and `explain` go through, one by one, whatever goes wrong with some."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,16 +10,18 @@ from faltung.policy import Policy
 from faltung.workloads import Layer
 
 if TYPE_CHECKING:
-    from faltung.problem import Problem
+    from faltung.problem import Pass, Problem
 
 Row = dict[str, Any]
 _LOOK_AHEAD = 6  # problems whose kernels compile while an earlier one is timed
 _HEADROOM = 1.25
+_MOST_ELEMENTS = 2**56
 
 
 class LayerPass(NamedTuple):
     layer: Layer
-    problem: "Problem"
+    name: "Pass"
+    problem: "Problem | None"  # None if PyTorch can't even describe tensors so large
 
 
 def layer_passes(layers: Sequence[Layer], setup: Setup, policy: Policy) -> list[LayerPass]:
@@ -28,19 +31,28 @@ def layer_passes(layers: Sequence[Layer], setup: Setup, policy: Policy) -> list[
     from faltung.bench.layers import passes_of, problems_of
     from faltung.devices import describe
 
-    found: dict[Problem, Layer] = {}
+    found: dict[object, LayerPass] = {}
     for layer in layers:
-        problems = problems_of(layer, target.dtype, target.layout, describe(target.device), policy)
+        problems = {}
+        if max(map(math.prod, (layer.input_shape, layer.weight_shape, layer.output_shape))) < _MOST_ELEMENTS:
+            problems = problems_of(layer, target.dtype, target.layout, describe(target.device), policy)
         for name in target.passes:
             if setup.passes or name in passes_of(layer):
-                found.setdefault(problems[name], layer)
-    return [LayerPass(layer, problem) for problem, layer in found.items()]
+                problem = problems.get(name)
+                found.setdefault(problem or (layer, name), LayerPass(layer, name, problem))
+    return list(found.values())
 
 
-def _too_big(problem: "Problem") -> str | None:
+def problems_in(passes: Sequence[LayerPass]) -> "list[Problem]":
+    return [each.problem for each in passes if each.problem]
+
+
+def _too_big(problem: "Problem | None") -> str | None:
     from faltung.selection.text import format_bytes
     from faltung.selection.trial import free_memory
 
+    if problem is None:
+        return "too big for the device, and for any other"
     need, free = problem.x.nbytes + problem.w.nbytes + problem.y.nbytes, free_memory(problem.device)
     if need * _HEADROOM <= free:
         return None
@@ -55,20 +67,15 @@ def attempt_each(
     from faltung.selection.failures import DeviceFault, is_out_of_memory
 
     prefetched = 0
-    for index, (layer, problem) in enumerate(passes):
-        for coming in passes[prefetched : index + _LOOK_AHEAD]:
-            if not _too_big(coming.problem):
-                prefetch(coming.problem, policy)
+    for index, (layer, name, problem) in enumerate(passes):
+        for coming in problems_in(passes[prefetched : index + _LOOK_AHEAD]):
+            if not _too_big(coming):
+                prefetch(coming, policy)
         prefetched = index + _LOOK_AHEAD
-        row = {
-            "model": layer.model,
-            "name": layer.name,
-            "shape": layer.describe(),
-            "pass": problem.layer_pass,
-        }
+        row: Row = {"model": layer.model, "name": layer.name, "shape": layer.describe(), "pass": name}
         try:
             reason = _too_big(problem)
-            row |= {"skipped": reason} if reason else work(problem)
+            row |= work(problem) if problem and not reason else {"skipped": reason}
         except (DeviceFault, PlanFileError):
             raise
         except (RuntimeError, MemoryError) as error:

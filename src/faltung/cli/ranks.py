@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from faltung.cli.passes import LayerPass, Row
+from faltung.cli.passes import LayerPass, Row, problems_in
 from faltung.policy import Policy
 from faltung.workloads import Layer
 
@@ -47,7 +47,7 @@ class Ranks(NamedTuple):
 
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "plans.json")
-            export_plans(file, policy, [each.problem for each in passes])
+            export_plans(file, policy, problems_in(passes))
             parts: list[tuple[list[Row], bytes]] = [([], b"")] * self.count
             distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
             distributed.all_gather_object(parts, (rows, file.read_bytes()))

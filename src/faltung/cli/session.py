@@ -83,11 +83,9 @@ class Session:
         return _start_in_child, (self.policy, self.model, self.record)
 
     def _finish(self, pid: int) -> None:
-        from torch.utils.data import get_worker_info
-
         stats = faltung.stats()
-        is_helper = multiprocessing.parent_process() and (not stats.calls or get_worker_info())
-        if os.getpid() != pid or is_helper:
+        is_worker = multiprocessing.current_process().daemon  # as a DataLoader's are, anew in each epoch
+        if os.getpid() != pid or is_worker or (multiprocessing.parent_process() and not stats.calls):
             return
         saved = self._save(stats, self.record) if self.record else None
         _tell(summary(stats))

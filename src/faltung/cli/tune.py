@@ -8,7 +8,7 @@ from rich.progress import track
 
 from faltung.cli.options import Json, PolicyFlags, Setup, Workloads, check_writable
 from faltung.cli.output import console, note, print_json, table
-from faltung.cli.passes import Row, attempt_each, layer_passes, title, trouble, went_wrong
+from faltung.cli.passes import Row, attempt_each, layer_passes, problems_in, title, trouble, went_wrong
 from faltung.cli.ranks import Ranks
 
 
@@ -77,7 +77,7 @@ def tune(
     for row in filter(trouble, rows):
         note(f"{title(row)}: {trouble(row)}", "yellow")
     if export and not all(map(trouble, rows)):
-        count = export_plans(export, policy, [each.problem for each in passes])
+        count = export_plans(export, policy, problems_in(passes))
         note(f"Wrote plans for {count} of {len(passes)} passes to {export}")
     if went_wrong(rows):
         raise typer.Exit(1)
