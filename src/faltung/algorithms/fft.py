@@ -20,7 +20,7 @@ from faltung.problem import Ints, Problem
 
 _ID = re.compile(r"fft:x(?P<ratio>2|4|8|16)-(?P<budget>\w+)")
 _RATIOS = (2, 4, 8, 16)  # the length of a transform over the kernel's
-# cuFFT's work area, in real signals. For lengths with small factors it is one complex array; we allow for two.
+# cuFFT's work area, in real signals: one complex array for lengths with small factors. We allow for two.
 _WORK_AREA = 4
 _FIXED_SCRATCH = 1 << 16  # a CPU's buffer for transposing, or cuFFT's rounding of a small work area
 

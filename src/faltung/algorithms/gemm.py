@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from faltung.algorithms.gemm_im2col import Im2col
 from faltung.algorithms.products import has_half_products
 from faltung.algorithms.tiled.budgets import budget_within
 from faltung.algorithms.tiled.runner import Tiling
-from faltung.problem import Problem
+from faltung.problem import ALIGNMENT, Problem
 
 _ID = re.compile(r"gemm:(?:direct|im2col-(?P<budget>\w+))(?P<by_sample>-by-sample)?")
 
@@ -45,7 +46,13 @@ class Gemm:
         for candidate_id in ("gemm:direct", "gemm:direct-by-sample"):
             with contextlib.suppress(Unsupported):
                 direct.append(self.candidate(problem, candidate_id))
-        yield from sorted(direct, key=lambda candidate: candidate.workspace or 0)
+        # Fast kernels need aligned rows, and a sample's row of positions may not be.
+        if (
+            math.prod(problem.y.shape[2:]) * problem.dtype.itemsize % ALIGNMENT == 0
+            or not problem.device.is_gpu
+        ):
+            direct.sort(key=lambda candidate: candidate.workspace or 0)
+        yield from direct
         budget = budget_within(limit, "256MiB" if problem.device.is_gpu else "16MiB")
         yield self.candidate(problem, f"gemm:im2col-{budget}")
         yield self.candidate(problem, f"gemm:im2col-{budget}-by-sample")
@@ -61,8 +68,8 @@ class Gemm:
         workspace = DirectProduct(inner, by_sample).workspace + finish_workspace(problem, inner=inner)
         if inner.epilogue != problem.epilogue or inner.result != problem.result:
             attributes |= finish_attributes(problem)
-        # BLAS picks its kernel, and so the order of its sums, by the operands' addresses.
-        return Candidate(candidate_id, workspace, frozenset(attributes | {"deterministic"}))
+        # BLAS picks its kernel, and so the order of its sums, by more of an address than a spec describes.
+        return Candidate(candidate_id, workspace, frozenset(attributes), unknown=frozenset({"deterministic"}))
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         budget, by_sample = _parse(candidate.id)

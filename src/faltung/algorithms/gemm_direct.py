@@ -6,6 +6,7 @@ are batched over the groups, or `by_sample` over the batch, which reads channels
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.products import HALVES, full_precision, has_half_products, multiply
 from faltung.devices import allocate
-from faltung.problem import ROLES, Ints, Problem, Role, dense_strides
+from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, dense_strides
 
 Axes = Sequence[tuple[int, int]]  # the sizes and strides of the tensor axes that make one matrix axis
 
@@ -27,7 +28,7 @@ _FULL_MULTIPROCESSOR = 128 * 256
 
 def _merged_stride(axes: Axes) -> int | None:
     live = [axis for axis in axes if axis[0] > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in zip(live, live[1:], strict=False)):
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(live)):
         return None
     return live[-1][1] if live else 0
 
@@ -183,7 +184,7 @@ def _check(problem: Problem, by_sample: bool) -> None:
 def _with_bias_strides(problem: Problem) -> Problem:
     """The problem whose result is the bias, broadcast."""
     result = problem.result
-    broadcast = type(result)(result.shape, (0, 1, *[0] * problem.rank), result.dtype)
+    broadcast = TensorSpec(result.shape, (0, 1, *[0] * problem.rank), result.dtype)
     return problem.with_specs({ROLES[problem.kind][2]: broadcast})
 
 

@@ -88,7 +88,7 @@ def has_half_products(dtype: torch.dtype, device: Device) -> bool:
 
 
 def multiply(left: Tensor, right: Tensor, out: Tensor, accumulate: bool) -> None:
-    """`out = left @ right`, or `+=`, over a batch of row-major or column-major matrices. Allocates nothing."""
+    """`out = left @ right`, or `+=`, on batches of row-major or column-major matrices, with no scratch."""
     if out.stride(2) != 1:
         left, right, out = right.mT, left.mT, out.mT
     if out.dtype != left.dtype:
