@@ -42,7 +42,7 @@ class Checker:
         return self._reference.check(self._stock[0]).right
 
     def _poison(self) -> None:
-        """The allocator hands this memory out next. It may have held a right result, which would hide gaps."""
+        """The allocator hands this memory out next, and a right result left in it would hide gaps."""
         spec = self._problem.result
         flat(empty(spec, self._operands.first.device)).fill_(math.nan if spec.dtype.is_floating_point else 99)
         if (bias_grad := self._operands.extras.bias_grad) is not None:

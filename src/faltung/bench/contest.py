@@ -115,7 +115,7 @@ def unfinished(jobs: Iterable[Job], journal: Journal) -> list[Job]:
 def report_of(jobs: Sequence[Job], journal: Journal, ceilings: Ceilings, notices: list[str]) -> Report:
     """For the jobs of one contest."""
     rows: list[Row] = []
-    for key, contest, layer, layer_pass in jobs:
+    for key, _, layer, layer_pass in jobs:
         row = {
             "model": layer.model,
             "name": layer.name,
@@ -127,4 +127,4 @@ def report_of(jobs: Sequence[Job], journal: Journal, ceilings: Ceilings, notices
         if "us" in row:
             row["floor_us"] = round(ceilings.floor_us(row["flops"], row["bytes"]), 2)
         rows.append(row)
-    return make_report(contest.setup() | {"ceilings": ceilings._asdict()}, notices, rows)
+    return make_report(jobs[0].contest.setup() | {"ceilings": ceilings._asdict()}, notices, rows)

@@ -18,6 +18,7 @@ from faltung.problem import Problem
 from faltung.selection.operands import Operands, random_operands
 from faltung.selection.timing import time_interleaved
 
+GPU_ROUNDS, CPU_ROUNDS = 5, 9
 COMPILED, FUSED_BY_CUDNN = "torch.compile", "cudnn_convolution_add_relu"
 
 
@@ -111,8 +112,9 @@ def measure(job: Job, watch: Stopwatch) -> Measurement:
         field = _Field(problem, operands, checker, watch)
         ours = field.enter(contest.policy)
         variants = {name: field.try_to_enter(policy) for name, policy in contest.variants}
+        rounds = GPU_ROUNDS if problem.device.is_gpu else CPU_ROUNDS
         with watch("timing"):
-            timings = time_interleaved([*field.calls.values(), *rivals.values()], problem.device)
+            timings = time_interleaved([*field.calls.values(), *rivals.values()], problem.device, rounds)
     times = {name: round(us, 2) for name, us in zip([*field.calls, *rivals], timings, strict=True)}
     for name, entry in field.entries.items():
         entry["us"] = times.pop(name)

@@ -115,7 +115,7 @@ class Stock:
 
 @functools.cache
 def compiled_sum_relu(layer: Layer, problem: Problem) -> Callable[..., tuple[Tensor, ...]]:
-    """`Stock.sum_relu` through Inductor, as `torch.compile` sends it, but with nothing run on the device yet."""
+    """`Stock.sum_relu` through `torch.compile`'s back end, with nothing run on the device yet."""
     import torch._inductor
 
     stock = Stock(layer, problem)

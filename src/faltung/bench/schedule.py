@@ -54,7 +54,7 @@ def run(
     journal: Journal,
     prepare: Callable[[Job], object],
     measure: Callable[[Job, Stopwatch], Mapping[str, Any]],
-    turn: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+    turn: Callable[[Job, Stopwatch], AbstractContextManager[object]] = lambda *_: contextlib.nullcontext(),
 ) -> Iterator[Job]:
     """Yield each job once its record is in the journal.
 
@@ -67,7 +67,7 @@ def run(
             for coming in itertools.islice(ahead, PREPARED_PER_JOB):
                 with contextlib.suppress(Exception):  # it fails again, and is recorded, in its own turn
                     prepare(coming)
-        with turn():
+        with turn(job, watch):
             try:
                 record = measure(job, watch)
             except Exception as error:

@@ -1,15 +1,16 @@
 """Make layers small enough that a CPU gets through a model in well under a minute."""
 
+import heapq
+import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from faltung.workloads import Layer
 
-SMALL_BATCH = 1
+LARGEST_BATCH = 8
 # The work that one model's layers share, in multiply-adds of a single forward pass.
-MODEL_WORK = 2.5e9
+MODEL_WORK = 4e9
 # Moving an element costs a CPU about as much as this many multiply-adds in a matrix product.
 MOVE_COST = 24
 
@@ -24,7 +25,7 @@ def _work(layer: Layer) -> float:
 
 
 def _halved(layer: Layer) -> Layer | None:
-    """The layer with its longest axis halved, as long as two windows still fit along it."""
+    """The layer with its longest axis halved, as long as the kernel still fits along it."""
     for axis in sorted(range(len(layer.size)), key=lambda axis: -layer.size[axis]):
         window = (layer.kernel[axis] - 1) * layer.dilation[axis] + 1
         least = window if layer.transposed else window + layer.stride[axis] - sum(layer.padding[axis])
@@ -34,16 +35,29 @@ def _halved(layer: Layer) -> Layer | None:
     return None
 
 
-def shrunk(layers: Sequence[Layer], work: float = MODEL_WORK) -> tuple[list[Layer], list[str]]:
-    """The layers at a small batch and, where that isn't enough, on smaller maps; and what to tell the user."""
-    sharers = Counter(layer.model for layer in layers)
-    small = []
-    for layer in layers:
-        layer = replace(layer, batch=SMALL_BATCH)
-        while _work(layer) > work / sharers[layer.model] and (smaller := _halved(layer)):
-            layer = smaller
-        small.append(layer)
-    notice = f"Running on the CPU at batch {SMALL_BATCH}"
+def _shrunk_model(layers: list[Layer], work: float) -> list[Layer]:
+    batch = min(LARGEST_BATCH, max(layer.batch for layer in layers))
+    while batch > 1 and sum(_work(replace(layer, batch=batch)) for layer in layers) > work:
+        batch //= 2
+    small = [replace(layer, batch=min(batch, layer.batch)) for layer in layers]
+    costliest_first = [(-_work(layer), index) for index, layer in enumerate(small)]
+    heapq.heapify(costliest_first)
+    total = sum(map(_work, small))
+    while total > work and costliest_first:
+        _, index = heapq.heappop(costliest_first)
+        if smaller := _halved(small[index]):
+            total -= _work(small[index]) - _work(smaller)
+            small[index] = smaller
+            heapq.heappush(costliest_first, (-_work(smaller), index))
+    return small
+
+
+def shrunk(layers: Sequence[Layer], work: float = MODEL_WORK) -> tuple[list[Layer], str]:
+    """Each model at a small batch and, if that isn't enough, on smaller maps; and a notice that says so."""
+    models = (list(group) for _, group in itertools.groupby(layers, lambda layer: layer.model))
+    small = [layer for model in models for layer in _shrunk_model(model, work)]
+    batches = sorted({layer.batch for layer in small})
+    notice = f"Running on the CPU at batch {' or '.join(map(str, batches))}"
     if cut := sum(before.size != after.size for before, after in zip(layers, small, strict=True)):
-        notice += f", with the maps of {cut} of {len(layers)} layers made smaller to save time"
-    return small, [f"{notice}. Give --batch to run at full size."]
+        notice += f", with smaller maps for {cut} of {len(layers)} layers"
+    return small, f"{notice}, to save time. With --batch, layers keep their sizes."

@@ -112,8 +112,9 @@ def bench(
     layers = [] if pooling else workloads.layers()
     policy = flags.policy(tune_budget=None)
     with _users_files():
-        if report and results and report.resolve() == results.resolve():
-            fail(f"--report and --results are both {report}")
+        inputs = [Path(name).resolve() for name in (*(workloads.workloads or ()), results) if name]
+        if report and report.resolve() in inputs:
+            fail(f"--report would overwrite {report}, which this run reads")
         journal = Journal(results)
         for path in filter(None, (results, report)):
             path.open("a").close()  # fail now rather than after the run
@@ -136,8 +137,9 @@ def bench(
         found = pooling_report(contest, journal, _with_progress)
     else:
         if not contest.device.is_gpu and workloads.batch is None:
-            layers, notices = shrunk(layers)
-            note(*notices)
+            layers, notice = shrunk(layers)
+            notices.append(notice)
+            note(notice)
         found = _race(contest, layers, target.passes if setup.passes else None, journal, notices)
     (print_json if as_json else print_report)(found)
     if report:

@@ -75,7 +75,7 @@ def print_report(report: Report) -> None:
     setup, rows = report["setup"], report["rows"]
     say(f"{setup['device']}: {setup['contest']}, {setup['dtype']}, {setup['layout']}", "bold")
     if ceilings := setup.get("ceilings"):
-        say(f"Ceilings: {ceilings['flops'] / 1e12:.3g} TFLOP/s, {ceilings['bandwidth'] / 1e12:.3g} TB/s")
+        say(f"Ceilings: {ceilings['flops'] / 1e9:,.0f} GFLOP/s, {ceilings['bandwidth'] / 1e9:,.0f} GB/s")
         for model, model_rows in results.by_model(rows).items():
             _print_layers(model, model_rows, list(report["summaries"]))
     for rival, summary in report["summaries"].items():

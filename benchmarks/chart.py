@@ -1,0 +1,168 @@
+"""Draw the README's chart from the result files, or print them as Markdown tables with --tables."""
+
+import argparse
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import common
+
+from faltung.bench import results
+from faltung.bench.units import duration, times
+
+MAIN = ("bf16-channels-last", "bf16-channels-first", "tf32-channels-first")
+WIN, LOSS, INK, RULE = "#1f6fc5", "#c8500f", "#1c2128", "#e2e6ea"
+
+
+def _title(report: results.Report) -> str:
+    return f"{report['setup']['dtype']}, {report['setup']['layout']}"
+
+
+def _main_reports(folder: Path) -> list[results.Report]:
+    reports = (common.load(folder / f"{name}.json") for name in MAIN)
+    return [report for report in reports if report and report["summaries"]]
+
+
+def _ratios(report: results.Report) -> dict[str, tuple[float, bool]]:
+    """Each model's ratio and the geometric mean, and whether passes are missing from it."""
+    summary = report["summaries"]["PyTorch"]
+    ratios = {model: (total["ratio"], total["left_out"] > 0) for model, total in summary["models"].items()}
+    whole = ratios.keys() == results.by_model(report["rows"]).keys() and not any(
+        r[1] for r in ratios.values()
+    )
+    return ratios | {"geometric mean": (summary["geometric_mean"] or math.nan, not whole)}
+
+
+def _names(columns: list[dict[str, tuple[float, bool]]]) -> list[str]:
+    """The best first, by the first column that has the model."""
+    known = {name: ratio for column in reversed(columns) for name, (ratio, _) in column.items()}
+    return sorted(known, key=lambda name: (name == "geometric mean", -known[name]))
+
+
+def _marked(ratio: float, partial: bool) -> str:
+    return times(ratio) + " (part)" * partial
+
+
+def draw(reports: list[results.Report], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    columns = [_ratios(report) for report in reports]
+    names = _names(columns)
+    values = [ratio for column in columns for ratio, _ in column.values()]
+    low, high = min(0.7, *values) / 1.15, max(2, *values) * 2.2
+    figure = Figure(figsize=(1.6 + 2.7 * len(reports), 1.1 + 0.28 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
+    for panel, report, column in zip(panels, reports, columns, strict=True):
+        for at, name in enumerate(names):
+            if name in column:
+                ratio = column[name][0]
+                panel.barh(at, ratio - 1, left=1, height=0.62, color=WIN if ratio >= 1 else LOSS, zorder=2)
+                style = {
+                    "color": INK if ratio >= 1 else LOSS,
+                    "weight": "bold" if at == len(names) - 1 else None,
+                }
+                panel.text(1.06 * max(ratio, 1), at, _marked(*column[name]), va="center", size=9, **style)
+        panel.axvline(1, color=INK, linewidth=0.8, zorder=3)
+        panel.set_xscale("log", base=2)
+        panel.set_xlim(low, high)
+        panel.xaxis.set_major_formatter("{x:g}×")
+        panel.grid(axis="x", color=RULE)
+        panel.spines[:].set_visible(False)
+        panel.tick_params(length=0, labelsize=9, colors=INK)
+        panel.set_title(_title(report), size=10, color=INK, loc="left")
+    panels[0].set_yticks(range(len(names)), names, parse_math=False)
+    panels[0].get_yticklabels()[-1].set_weight("bold")
+    panels[0].invert_yaxis()
+    heading = f"Speed of each model's convolutions beside PyTorch\n{reports[0]['setup']['device']}; left of 1× is slower"
+    figure.suptitle(heading, size=11, color=INK)
+    with matplotlib.rc_context({"svg.hashsalt": "faltung"}):  # the same file from the same results
+        figure.savefig(path, metadata={"Date": None})
+
+
+def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    body = "\n".join(
+        "| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines
+    )
+    return f"### {title}\n\n{body}\n"
+
+
+def _totals_table(name: str, report: results.Report) -> str:
+    rows = report["rows"]
+    if name.startswith("hard"):
+        rows = [row | {"model": row["name"]} for row in rows]
+    lines = [
+        [model, rival, duration(total["rival_us"]), duration(total["us"])]
+        + [
+            duration(total["floor_us"]) if total["floor_us"] else "",
+            _marked(total["ratio"], total["left_out"] > 0),
+        ]
+        for rival in report["summaries"]
+        for model, total in results.totals(rows, rival).items()
+    ]
+    return _table(f"{name}: {_title(report)}", ["", "rival", "its time", "Faltung", "floor", "ratio"], lines)
+
+
+def _faults_line(name: str, report: results.Report) -> list[object]:
+    rows = report["rows"]
+    slower = ", ".join(f"{len(each['slower'])} ({rival})" for rival, each in report["summaries"].items())
+    return [
+        name,
+        len(rows),
+        slower,
+        sum(bool(row.get("wrong")) for row in rows),
+        sum("us" not in row for row in rows),
+    ]
+
+
+def _records_table(title: str, records: list[dict[str, Any]]) -> str:
+    records = [common.flat(record) for record in records]
+    fields = dict.fromkeys(key for record in records for key in record)
+    return _table(
+        title,
+        [key.replace("_", " ") for key in fields],
+        ([each.get(key, "") for key in fields] for each in records),
+    )
+
+
+def tables(folder: Path) -> Iterator[str]:
+    if reports := _main_reports(folder):
+        columns = [_ratios(report) for report in reports]
+        lines = (
+            [name, *(_marked(*each[name]) if name in each else "" for each in columns)]
+            for name in _names(columns)
+        )
+        yield _table(
+            f"Beside PyTorch on {reports[0]['setup']['device']}", ["model", *map(_title, reports)], lines
+        )
+    files = {path.stem: common.load(path) for path in sorted(folder.glob("*.json"))}
+    races = {name: content for name, content in files.items() if "summaries" in content}
+    for name, report in races.items():
+        yield _totals_table(name, report)
+    if races:
+        headings = ["run", "passes", "slower by over 5% and 3 µs", "wrong", "not measured"]
+        yield _table("Passes that lose", headings, (_faults_line(*item) for item in races.items()))
+    for name in sorted(files.keys() - races.keys()):
+        for section, records in files[name].items():
+            if isinstance(records, list):
+                yield _records_table(f"{name}: {section}", records)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=common.RESULTS, help="the folder of result files")
+    parser.add_argument("--chart", type=Path, default=common.RESULTS.parents[1] / "docs" / "speed.svg")
+    parser.add_argument("--tables", action="store_true", help="print the tables and draw nothing")
+    arguments = parser.parse_args()
+    if arguments.tables:
+        print("\n".join(tables(arguments.results)))
+    elif reports := _main_reports(arguments.results):
+        draw(reports, arguments.chart)
+    else:
+        parser.error(f"{arguments.results} has none of {', '.join(f'{name}.json' for name in MAIN)}")
+
+
+if __name__ == "__main__":
+    main()
