@@ -136,7 +136,7 @@ def _addend(tensor: Tensor, x: Tensor, shape: Ints) -> Tensor:
     return tensor.expand(shape)
 
 
-def describe_tail(
+def _describe_tail(
     layer: Layer,
     x: Tensor,
     w: Tensor,
@@ -188,3 +188,22 @@ def _refuse_gradients(tensors: Sequence[MaybeTensor], dtype: torch.dtype, out_dt
                 f"{name} requires a gradient, but a convolution from {dtype} to {out_dtype} is forward only: "
                 "detach it, or use torch.no_grad()"
             )
+
+
+def prepare(
+    x: Tensor,
+    w: Tensor,
+    bias: MaybeTensor,
+    geometry: Sequence[Any],
+    epilogue: Sequence[Any],
+    policy: Policy | None,
+) -> tuple[Layer, Tail, tuple[Any, ...]]:
+    """Check `conv`'s arguments, given in the order of its signature, and apply autocast."""
+    check_tensor("x", x)
+    check_tensor("w", w, x)
+    if bias is not None:
+        check_tensor("bias", bias, x)
+    x, w, bias = autocast(x, w, bias)
+    layer = describe_layer(x, w, policy, x.shape, w.shape, *geometry)
+    tail, tensors = _describe_tail(layer, x, w, bias, *epilogue)
+    return layer, tail, tensors

@@ -17,7 +17,7 @@ _is_wrapped = torch._C._dispatch_isTensorSubclassLike  # also true of meta tenso
 _transforms_active = torch._C._are_functorch_transforms_active
 
 
-def _are_plain(tensors: Sequence[MaybeTensor]) -> bool:
+def are_plain(tensors: Sequence[MaybeTensor]) -> bool:
     """Whether their memory holds their values, and nothing is waiting to see the call."""
     for tensor in tensors:
         if tensor is not None and (_is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor()):
@@ -25,7 +25,7 @@ def _are_plain(tensors: Sequence[MaybeTensor]) -> bool:
     return not (torch._C._has_torch_function(tensors) or torch._C._is_tracing() or _transforms_active())
 
 
-def _may_differentiate(tensors: Sequence[MaybeTensor]) -> bool:
+def may_differentiate(tensors: Sequence[MaybeTensor]) -> bool:
     return forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
     )
@@ -86,7 +86,7 @@ class Conv(_Pass):
         return None, None, None, *of_layer, of_scales, None, *of_sums
 
 
-class ConvBackward(_Pass):
+class ConvGradients(_Pass):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Gradients) -> None:
         ctx.layer = inputs[1]
@@ -116,32 +116,41 @@ def _per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.dim() - 2))
 
 
-def _below_autograd(operator: Callable[..., Any], *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
+def _recorder(function: type[_Pass]) -> Callable[..., Any]:
+    """`function.apply`, less the binding of arguments that `setup_context` brings: it costs several calls."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = function.forward(*arguments)
+        function.setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": forward, "backward": function.backward, "jvp": function.jvp}
+    recording: Any = type(function.__name__, (Function,), {n: staticmethod(m) for n, m in methods.items()})
+    return recording.apply
 
 
-def _autograd_kernel(function: type[Function], operator: Callable[..., Any]) -> Callable[..., Any]:
-    run = functools.partial(_below_autograd, operator)
+record_forward, record_backward = _recorder(Conv), _recorder(ConvGradients)
+_run_training = functools.partial(run_forward, training=True)
+
+
+def _autograd_kernel(record: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
 
     def kernel(*arguments: Any) -> Any:
-        return function.apply(run, *arguments) if _may_differentiate(arguments[2:]) else run(*arguments)
+        return record(run, *arguments) if may_differentiate(arguments[2:]) else run(*arguments)
 
     return kernel
-
-
-# `Function.apply` binds its arguments by signature, which takes longer than a whole planned call.
-_record_forward = functools.partial(
-    super(Function, Conv).apply, functools.partial(run_forward, training=True)
-)  # type: ignore[misc]
-_record_backward = functools.partial(super(Function, ConvBackward).apply, run_backward)  # type: ignore[misc]
 
 
 def convolve(layer: Layer, tail: Tail, *tensors: Any) -> Tensor:
     """`run_forward`, differentiable and open to tracing."""
     if not torch.compiler.is_compiling():
-        if _are_plain(tensors):
-            return (_record_forward if _may_differentiate(tensors) else run_forward)(layer, tail, *tensors)
+        if are_plain(tensors):
+            if may_differentiate(tensors):
+                return record_forward(_run_training, layer, tail, *tensors)
+            return run_forward(layer, tail, *tensors)
         if _transforms_active():  # torch.func can't see a Function that is inside an operator
             return Conv.apply(operators.forward_operator, layer, tail, *tensors)
     return operators.forward_operator(layer, tail, *tensors)
@@ -150,20 +159,20 @@ def convolve(layer: Layer, tail: Tail, *tensors: Any) -> Tensor:
 def gradients(layer: Layer, bias_grad: bool, *tensors: Any) -> Gradients:
     """`run_backward`, differentiable and open to tracing."""
     if not torch.compiler.is_compiling():
-        if _are_plain(tensors):
-            return (_record_backward if _may_differentiate(tensors) else run_backward)(
-                layer, bias_grad, *tensors
-            )
+        if are_plain(tensors):
+            if may_differentiate(tensors):
+                return record_backward(run_backward, layer, bias_grad, *tensors)
+            return run_backward(layer, bias_grad, *tensors)
         if _transforms_active():
-            return ConvBackward.apply(operators.backward_operator, layer, bias_grad, *tensors)
+            return ConvGradients.apply(operators.backward_operator, layer, bias_grad, *tensors)
     return operators.backward_operator(layer, bias_grad, *tensors)
 
 
 operators.library.impl(
-    "conv", operators.forward_kernel(_autograd_kernel(Conv, operators.forward_operator)), "Autograd"
+    "conv", operators.forward_kernel(_autograd_kernel(record_forward, operators.forward_operator)), "Autograd"
 )
 operators.library.impl(
     "conv_backward",
-    operators.backward_kernel(_autograd_kernel(ConvBackward, operators.backward_operator)),
+    operators.backward_kernel(_autograd_kernel(record_backward, operators.backward_operator)),
     "Autograd",
 )

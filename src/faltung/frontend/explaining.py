@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from faltung import selection
-from faltung.frontend.functions import conv, prepare
+from faltung.frontend.arguments import prepare
+from faltung.frontend.functions import conv
 from faltung.frontend.planning import expected_gradients, forward_problem
 from faltung.frontend.running import resolved
 from faltung.problem import Pass, Problem

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.frontend.arguments import autocast, check_tensor, describe_layer, describe_tail
+from faltung.frontend.arguments import autocast, check_tensor, describe_layer, prepare
 from faltung.frontend.autograd import convolve, gradients
+from faltung.frontend.eager import conv_eagerly
 from faltung.frontend.geometry import Padding, PerAxis, whole
-from faltung.frontend.planning import Layer, MaybeTensor
-from faltung.frontend.post_ops import Activation, Sum, Tail
+from faltung.frontend.post_ops import Activation, Sum
 from faltung.frontend.problems import FLOATS
 from faltung.policy import Policy
 
@@ -53,27 +53,10 @@ def conv(
     """
     geometry = (stride, padding, dilation, groups, transposed, output_padding, flip)
     epilogue = (scale, post_ops, out_dtype, input_zero_point, weight_zero_point, output_zero_point)
+    if not torch.compiler.is_compiling():
+        return conv_eagerly(x, w, bias, geometry, epilogue, policy)
     layer, tail, tensors = prepare(x, w, bias, geometry, epilogue, policy)
     return convolve(layer, tail, *tensors)
-
-
-def prepare(
-    x: Tensor,
-    w: Tensor,
-    bias: MaybeTensor,
-    geometry: Sequence[Any],
-    epilogue: Sequence[Any],
-    policy: Policy | None,
-) -> tuple[Layer, Tail, tuple[Any, ...]]:
-    """Check `conv`'s arguments, given in the order of its signature, and apply autocast."""
-    check_tensor("x", x)
-    check_tensor("w", w, x)
-    if bias is not None:
-        check_tensor("bias", bias, x)
-    x, w, bias = autocast(x, w, bias)
-    layer = describe_layer(x, w, policy, x.shape, w.shape, *geometry)
-    tail, tensors = describe_tail(layer, x, w, bias, *epilogue)
-    return layer, tail, tensors
 
 
 def conv_input_grad(

@@ -18,6 +18,7 @@ from faltung.frontend.planning import (
 )
 from faltung.frontend.post_ops import Tail
 from faltung.problem import ALIGNMENT, dense_strides
+from faltung.selection import Plan
 
 Gradients = tuple[MaybeTensor, MaybeTensor, MaybeTensor]
 
@@ -25,8 +26,10 @@ Gradients = tuple[MaybeTensor, MaybeTensor, MaybeTensor]
 _below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 
-def _placement(tensor: MaybeTensor) -> Any:
-    return None if tensor is None else (tensor.stride(), tensor.dtype, tensor.data_ptr() % ALIGNMENT)
+def signature(tensor: MaybeTensor) -> Any:
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.data_ptr() % ALIGNMENT
 
 
 def resolved(layer: Layer, flags: state.Flags | None = None) -> Layer:
@@ -49,8 +52,8 @@ def empty_gradients(layer: Layer, bias_grad: bool, dy: Tensor, x: MaybeTensor, w
     )
 
 
-@hidden_from_dynamo
-def run_forward(
+def run_plan(
+    plan: Plan,
     layer: Layer,
     tail: Tail,
     x: Tensor,
@@ -59,32 +62,34 @@ def run_forward(
     scales: MaybeTensor,
     zero_points: MaybeTensor,
     *sums: Tensor,
-    training: bool = False,
 ) -> Tensor:
+    extras = Extras(
+        None if bias is None else bias.contiguous(),
+        None,
+        tail.scale if scales is None else scales.contiguous(),
+        sums,
+        tuple([number for name, number in tail.steps if name == "sum"]) if sums else (),
+        tail.input_zero_point,
+        tail.weight_zero_point if zero_points is None else zero_points.contiguous(),
+        tail.output_zero_point,
+    )
+    with _below_autograd():
+        return plan(x, w, extras)
+
+
+@hidden_from_dynamo
+def run_forward(layer: Layer, tail: Tail, *tensors: Any, training: bool = False) -> Tensor:
+    """The tensors are `run_plan`'s. Of the tail's scale and zero points, only their presence needs a plan."""
+    x = tensors[0]
     if layer.geometry.x_shape[0] == 0:
         return empty_output(layer, tail, x)
-    out_dtype, steps, scale, input_zero, weight_zero, output_zero = tail
     flags = state.followed_flags(x.dtype)
-    # fmt: off
-    key = (
-        layer, state.active, flags, x.get_device(), _placement(x), _placement(w),
-        None if bias is None else bias.dtype, scales is None, zero_points is None,
-        out_dtype, steps, scale == 1, input_zero == 0, weight_zero == 0, output_zero == 0,
-        *map(_placement, sums),
-    )
-    extras = Extras(
-        None if bias is None else bias.contiguous(), None,
-        scale if scales is None else scales.contiguous(),
-        sums, tuple([number for name, number in steps if name == "sum"]) if sums else (),
-        input_zero, weight_zero if zero_points is None else zero_points.contiguous(), output_zero,
-    )
-    # fmt: on
-    with _below_autograd():
-        plan = calls.get(key)
-        if plan is None or plan.provisional:
-            tensors = (x, w, bias, scales, zero_points, *sums)
-            plan = remember(key, plan_forward(resolved(layer, flags), tail, tensors, training))
-        return plan(x, w, extras)
+    form = (tail.out_dtype, tail.steps, tail.scale == 1, *map(bool, tail[3:]))
+    key = (layer, state.active, flags, form, *map(signature, tensors))
+    plan = calls.get(key)
+    if plan is None or plan.provisional:
+        plan = remember(key, plan_forward(resolved(layer, flags), tail, tensors, training))
+    return run_plan(plan, layer, tail, *tensors)
 
 
 @hidden_from_dynamo
@@ -94,16 +99,7 @@ def run_backward(layer: Layer, bias_grad: bool, dy: Tensor, x: MaybeTensor, w: M
         dx, dw, db = (t if t is None else t.zero_() for t in empty_gradients(layer, bias_grad, dy, x, w))
         return dx, dw, db
     flags = state.followed_flags(dy.dtype)
-    key = (
-        layer,
-        state.active,
-        flags,
-        dy.get_device(),
-        _placement(dy),
-        _placement(x),
-        _placement(w),
-        bias_grad,
-    )
+    key = (layer, state.active, flags, signature(dy), signature(x), signature(w), bias_grad)
     with _below_autograd():
         backward = calls.get(key)
         if backward is None or backward.provisional:
