@@ -19,8 +19,10 @@ from faltung.launch.kernel import triton_unavailable
 from faltung.problem import Problem, TensorSpec
 
 LISTED = 9
+_REFINED = 20
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
 _STRIPS = (1, 2, 4, 7, 8, 14, 16)
+_QUICK_PRODUCTS = 512  # a sliding step with more takes over three seconds to compile
 _LIKENESS_PENALTY = 0.06  # for each listed tile of the same shape: the model is too rough to bet on one
 
 
@@ -33,17 +35,21 @@ def _check(problem: Problem) -> None:
         raise Unsupported(reason)
 
 
-def _is_staged(spec: TensorSpec) -> bool:
+def _channels_apart(spec: TensorSpec) -> bool:
     return spec.strides[1] != 1 and spec.shape[1] > 1
 
 
 def _inner_problem(problem: Problem, staged: bool) -> Problem:
     if not staged:
         return problem
-    roles = "x" * _is_staged(problem.x) + "y" * _is_staged(problem.y)
+    roles = "x" * _channels_apart(problem.x) + "y" * _channels_apart(problem.y)
     if not roles:
         raise Unsupported("the tensors are channels-last already")
     return staged_problem(problem, roles)
+
+
+def _output(problem: Problem) -> TensorSpec:
+    return problem.x if problem.kind == "dgrad" else problem.y
 
 
 def _bands(height: int) -> list[int]:
@@ -51,40 +57,65 @@ def _bands(height: int) -> list[int]:
     return sorted({ceil_div(height, ceil_div(height, most)) for most in (1, 2, 4, 8, 16, 32, 64)})
 
 
-def _tiles(problem: Problem, staged: bool) -> Iterator[Tile]:
-    """Tiles worth pricing for a 3D problem. Not all of them fit it."""
-    output = problem.x if problem.kind == "dgrad" else problem.y
-    _, filters, _, height, width = output.shape
+def _warps(threads: int) -> int:
+    return 4 if threads > 64 else 2 if threads > 32 else 1
+
+
+def _lane_counts(channel_lanes: int) -> list[int]:
+    """Threads side by side along the channels: few enough to stay busy, and enough to read whole sectors."""
+    counts = [lanes for lanes in (32, 16, 64, 128, 8) if lanes < 2 * channel_lanes]
+    return [lanes for lanes in counts if channel_lanes % lanes == 0][:3] or counts or [1, 2, 4]
+
+
+def _shapes(problem: Problem) -> Iterator[Tile]:
+    """What one thread might do. Not all of them fit the problem."""
+    output = _output(problem)
+    height, width = output.shape[3:]
     spread = problem.stride[2] if problem.kind == "dgrad" else 1
     strips = sorted({ceil_div(strip, spread) * spread for strip in _STRIPS if strip < 2 * width})
-    across = not _is_staged(output)
     slides = [(rows, band) for rows in (1, 2) for band in _bands(height) if band >= rows]
-    for channels, strip in itertools.product((1, 2) if across else (1,), strips):
-        for rows, band in [(0, 1), (0, min(height, 8)), *slides]:
-            tile = Tile(channels, strip, rows, band, warps=4, staged=staged)
-            if problem.kind != "wgrad":
-                yield tile
-                yield from [replace(tile, packed=True)] * across
-                continue
-            widths = [lanes for lanes in (8, 16, 32, 64, 128) if lanes * channels < 2 * filters]
-            exact = [lanes for lanes in widths if filters % (lanes * channels) == 0]
-            for lanes in (exact[-3:] or widths or [1]) if across else [1]:
-                yield from (replace(tile, lanes=lanes, programs=programs) for programs in (0, 2, 3, 4, 6))
+    slides.append((0, min(height, 32) if problem.kind == "wgrad" else 1))
+    for channels, strip, (rows, band) in itertools.product(
+        (1,) if _channels_apart(output) else (1, 2), strips, slides
+    ):
+        yield Tile(channels, strip, rows, band, warps=4)
+
+
+def _variants(problem: Problem, shape: Tile) -> Iterator[Tile]:
+    """Ways to put such threads into programs, the usual one first."""
+    output = _output(problem)
+    strip_count = problem.batch * ceil_div(output.shape[4], shape.strip)
+    channel_lanes = output.shape[1] // shape.channels
+    if problem.kind != "wgrad":
+        for packed in (True, False):
+            yield replace(shape, warps=_warps(strip_count * channel_lanes), packed=packed)
+        return
+    for lanes in (1, 2) if _channels_apart(output) else _lane_counts(channel_lanes):
+        warps = _warps(strip_count * lanes)
+        for resident_warps in (12, 0, 8, 16, 24):
+            yield replace(shape, warps=warps, lanes=lanes, programs=resident_warps // warps)
 
 
 def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
+    """Every variant of the shapes whose usual variant is cheapest."""
     inner = _inner_problem(problem, staged).lifted()
-    copied = [spec for spec in (problem.x, problem.y) if staged and _is_staged(spec)]
+    copied = [spec for spec in (problem.x, problem.y) if staged and _channels_apart(spec)]
     copies = sum(copy_clocks(spec.nbytes, problem.device.multiprocessors) for spec in copied)
-    prices = {}
-    for tile in _tiles(inner, staged):
+    shapes = {}
+    for shape in _shapes(inner):
         with contextlib.suppress(Unsupported):
-            prices[tile] = clocks(Geometry(inner, tile)) + copies
-    return prices
+            geometry = Geometry(inner, next(_variants(inner, shape)))
+            if shape.rows == 0 or geometry.row_products * geometry.column_products <= _QUICK_PRODUCTS:
+                shapes[shape] = clocks(geometry)
+    return {
+        replace(tile, staged=staged): clocks(Geometry(inner, tile)) + copies
+        for shape in sorted(shapes, key=shapes.__getitem__)[:_REFINED]
+        for tile in _variants(inner, shape)
+    }
 
 
 def _ranked(problem: Problem) -> list[Tile]:
-    """The cheapest tiles, kept diverse, and always one that needs no workspace."""
+    """The cheapest tiles, kept diverse, with one that needs no workspace and, if it applies, a staged one."""
     prices = _priced(problem, False)
     if not prices:
         raise Unsupported("the kernel or stride is too wide to unroll")
@@ -107,6 +138,8 @@ def _ranked(problem: Problem) -> list[Tile]:
         left.remove(tile)
         ranked.append(tile)
         seen.update(traits(tile))
+    if not any(tile.staged for tile in ranked):
+        ranked += [tile for tile in left if tile.staged][:1]
     return ranked + [frugal] * (frugal not in ranked)
 
 

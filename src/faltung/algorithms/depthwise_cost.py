@@ -1,4 +1,4 @@
-"""A rough model of a depthwise tile's time, from instructions, occupancy and traffic. It only orders tiles."""
+"""A rough model of a depthwise tile's time, from instructions, occupancy and traffic. It orders tiles."""
 
 from __future__ import annotations
 

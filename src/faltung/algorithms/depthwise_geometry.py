@@ -69,7 +69,7 @@ def tap_strides(spec: TensorSpec, reverse: bool) -> tuple[Ints, int]:
 
 
 class Geometry:
-    """A tile on a problem. `source` is the tensor that taps reach into, and `output` the one they start from."""
+    """A tile on a problem. Taps reach into `source`, and start from `output`."""
 
     def __init__(self, problem: Problem, tile: Tile) -> None:
         from faltung.kernels.depthwise_tables import Axis

@@ -188,6 +188,7 @@ class WeightGradient(Runner):
             "block_divisor": divisor(geometry.channel_blocks),
             "jobs": geometry.jobs,
             "splits": splits,
+            "kernel_rows": geometry.slide.taps,
             "GUARDED": geometry.overhangs,
             "LANES": tile.lanes,
         }

@@ -72,11 +72,12 @@ def _accumulate(window, rows, weights, first_row, height, top, band, WALK: tl.co
 
 @triton.jit
 def _write_row(pointer, totals, epilogue, origin, width, masks, WALK: tl.constexpr):
+    dtype: tl.constexpr = tl.float32 if pointer.dtype.element_ty.is_floating() else pointer.dtype.element_ty
     values = ()
     for i in tl.static_range(len(totals)):
         column = origin[4] + i // WALK.channels
         at = (origin[0], origin[1] + i % WALK.channels, origin[2], origin[3], column)
-        values += (finish(totals[i], epilogue, at, None, column < width, pointer.dtype.element_ty),)
+        values += (finish(totals[i], epilogue, at, None, column < width, dtype),)
     store_row(pointer, values, masks, WALK.output)
 
 
@@ -153,24 +154,23 @@ def depthwise_convolve(
         weights = _weight_rows(weight, weight_strides[2], zero_points, WALK, WEIGHTS)
         source_plane, found = source_of(plane, 0, source_size[0], DEPTH)
         source += tl.where(found, source_plane, 0) * source_strides[2]
-        # Reading ahead stops at the band's last row, so it costs no traffic.
-        steps = tl.cdiv(band - SLIDE.first_output, SLIDE.outputs)
-        height = tl.where(found, tl.maximum(tl.minimum(first_row + steps * SLIDE.inputs, height), 0), 0)
+        height = tl.where(found, height, 0)
         ahead = load_rows(source, first_row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE)
 
     top = band * 0 + SLIDE.first_output
     while top < band:
         if RESIDENT:
             rows = _source_rows(ahead, source_masks, input_zero_point, source.dtype.element_ty, SOURCE)
-            ahead = load_rows(
-                source,
-                first_row + SLIDE.inputs,
-                height,
-                source_strides[3],
-                source_masks,
-                SLIDE.inputs,
-                SOURCE,
-            )
+            if top + SLIDE.outputs < band:
+                ahead = load_rows(
+                    source,
+                    first_row + SLIDE.inputs,
+                    height,
+                    source_strides[3],
+                    source_masks,
+                    SLIDE.inputs,
+                    SOURCE,
+                )
             window = _accumulate(window, rows, weights, first_row, height, top, band, WALK)
         else:
             for tap_row in range(HEIGHT.taps // SLIDE.taps):

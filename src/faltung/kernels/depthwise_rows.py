@@ -2,6 +2,9 @@
 
 Every tensor has one element a thread, so there is one layout and nothing passes through shared memory. A
 thread's row is a tuple of such tensors, and a vector is moved as one wide integer.
+
+The inline PTX spells out single instructions. Written plainly, LLVM's vectoriser pairs them up, and the pairs
+cost moves and registers.
 """
 
 import triton
@@ -44,20 +47,40 @@ def column_masks(origin, size, ACCESS: tl.constexpr):
     return masks
 
 
+@triton.constexpr_function
+def _load_instruction(bits, masked):
+    load = f"ld.global.nc.u{bits} $0, [$1];"
+    return f"mov.b{max(bits, 32)} $0, 0; @$2 {load}" if masked else load
+
+
+@triton.constexpr_function
+def _load_operands(bits, masked):
+    return ("=l" if bits == 64 else "=r") + (",l,b" if masked else ",l")
+
+
+@triton.jit
+def _load(address, mask, word: tl.constexpr):
+    """`tl.load` widens a short word in a second instruction, whose wait would defeat reading ahead."""
+    if INTERPRETED:
+        value = tl.load(address.to(tl.pointer_type(word)), mask=mask, other=None if mask is None else 0)
+    else:
+        value = tl.inline_asm_elementwise(
+            _load_instruction(word.primitive_bitwidth, mask is not None),
+            _load_operands(word.primitive_bitwidth, mask is not None),
+            [address] if mask is None else [address, mask],
+            tl.uint64 if word == tl.uint64 else tl.uint32,
+            is_pure=False,
+            pack=1,
+        )
+    return value
+
+
 @triton.jit
 def load_words(pointer, masks, ACCESS: tl.constexpr):
+    word: tl.constexpr = _unsigned(pointer.dtype.element_ty, ACCESS.width)
     words = ()
     for i in tl.static_range(ACCESS.count):
-        address = pointer + ACCESS.offsets[i]
-        address = address.to(tl.pointer_type(_unsigned(pointer.dtype.element_ty, ACCESS.width)))
-        if ACCESS.checked[i]:
-            word = tl.load(address, mask=masks[i], other=0)
-        else:
-            word = tl.load(address)
-        if word.dtype == tl.uint16 and not INTERPRETED:
-            # Left to itself, LLVM packs the halves that a loop carries into pairs, and unpacks them again.
-            word = tl.inline_asm_elementwise("cvt.u32.u16 $0, $1;", "=r,h", [word], tl.uint32, True, 1)
-        words += (word,)
+        words += (_load(pointer + ACCESS.offsets[i], masks[i] if ACCESS.checked[i] else None, word),)
     return words
 
 
@@ -72,9 +95,14 @@ def load_rows(plane, first, size, stride, masks, COUNT: tl.constexpr, ACCESS: tl
 
 @triton.jit
 def _element(word, INDEX: tl.constexpr, dtype: tl.constexpr):
-    if dtype == tl.bfloat16:  # one instruction for either half of a pair
+    if dtype == tl.bfloat16 and not INTERPRETED:
         pair = (word >> (INDEX // 2 * 32)).to(tl.uint32)
-        value = (pair & 0xFFFF0000 if INDEX % 2 else pair << 16).to(tl.float32, bitcast=True)
+        if INDEX % 2:
+            value = tl.inline_asm_elementwise(
+                "and.b32 $0, $1, 0xFFFF0000;", "=r,r", [pair], tl.float32, True, 1
+            )
+        else:
+            value = tl.inline_asm_elementwise("shl.b32 $0, $1, 16;", "=r,r", [pair], tl.float32, True, 1)
     else:
         value = (word >> (INDEX * dtype.primitive_bitwidth)).to(_unsigned(dtype, 1)).to(dtype, bitcast=True)
         value = value.to(tl.float32 if dtype.is_floating() else tl.int32)
@@ -92,13 +120,24 @@ def unpack(words, dtype: tl.constexpr, ACCESS: tl.constexpr):
 
 
 @triton.jit
+def _word(row, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr):
+    if WIDTH == 1:
+        word = row[FIRST].to(dtype).to(_unsigned(dtype, 1), bitcast=True)
+    elif WIDTH == 2 and dtype == tl.bfloat16 and not INTERPRETED:
+        pair = [row[FIRST], row[FIRST + 1]]
+        word = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", pair, tl.uint32, True, 1)
+    else:
+        low = _word(row, FIRST, WIDTH // 2, dtype).to(_unsigned(dtype, WIDTH))
+        high = _word(row, FIRST + WIDTH // 2, WIDTH // 2, dtype).to(_unsigned(dtype, WIDTH))
+        word = low | high << (WIDTH // 2 * dtype.primitive_bitwidth)
+    return word
+
+
+@triton.jit
 def store_row(pointer, row, masks, ACCESS: tl.constexpr):
-    dtype: tl.constexpr = pointer.dtype.element_ty
+    """Floating-point elements come as float32, and are rounded here."""
     for i in tl.static_range(ACCESS.count):
-        word = row[i * ACCESS.width].to(_unsigned(dtype, 1), bitcast=True).to(_unsigned(dtype, ACCESS.width))
-        for j in tl.static_range(1, ACCESS.width):
-            bits = row[i * ACCESS.width + j].to(_unsigned(dtype, 1), bitcast=True)
-            word |= bits.to(word.dtype) << (j * dtype.primitive_bitwidth)
+        word = _word(row, i * ACCESS.width, ACCESS.width, pointer.dtype.element_ty)
         address = (pointer + ACCESS.offsets[i]).to(tl.pointer_type(word.dtype))
         tl.store(address, word, mask=masks[i] if ACCESS.checked[i] else None)
 
@@ -114,13 +153,14 @@ def multiply(totals, left, right, wanted, guards, TERMS: tl.constexpr):
         for k in tl.static_range(len(totals)):
             total = totals[k]
             for i in tl.static_range(TERMS.counts[k]):
-                if total.dtype == tl.int32:
-                    total += left[TERMS.left[k][i]] * right[TERMS.right[k][i]]
-                elif guards is None:
-                    total = tl.fma(left[TERMS.left[k][i]], right[TERMS.right[k][i]], total)
+                a, b = left[TERMS.left[k][i]], right[TERMS.right[k][i]]
+                if INTERPRETED or total.dtype == tl.int32:
+                    added = total + a * b
                 else:
-                    added = tl.fma(left[TERMS.left[k][i]], right[TERMS.right[k][i]], total)
-                    total = tl.where(guards[TERMS.right[k][i]], added, total)
+                    added = tl.inline_asm_elementwise(
+                        "fma.rn.f32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, total], tl.float32, True, 1
+                    )
+                total = added if guards is None else tl.where(guards[TERMS.right[k][i]], added, total)
             sums += (total,)
         totals = sums
     return totals

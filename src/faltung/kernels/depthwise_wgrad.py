@@ -116,6 +116,7 @@ def depthwise_wgrad(
     band_rows,
     jobs,  # bands of all planes and blocks of strips
     splits,
+    kernel_rows,  # of a thread; compiled in, it would unroll the final sums, which takes seconds
     WALK: tl.constexpr,
     SHARING: tl.constexpr,  # filters that read one source channel
     GUARDED: tl.constexpr,  # strips overhang the gradient's rows
@@ -168,8 +169,7 @@ def depthwise_wgrad(
         ADVANCE: tl.constexpr = HEIGHT.stride * SLIDE.outputs
         NEWEST: tl.constexpr = SLIDE.window - SLIDE.outputs
         first_row = band_start * HEIGHT.stride + tap_row * HEIGHT.dilation - HEIGHT.padding
-        last_row = first_row + tl.cdiv(band - SLIDE.first_output, SLIDE.outputs) * ADVANCE
-        height = tl.where(found, tl.maximum(tl.minimum(last_row, source_size[1]), 0), 0)
+        height = tl.where(found, source_size[1], 0)
         top = band * 0 + SLIDE.first_output
         window = repeated(repeated(zero, WALK.strip * WALK.channels), SLIDE.window)
         ahead = load_rows(inputs, first_row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE)
@@ -179,12 +179,13 @@ def depthwise_wgrad(
         while top < band:
             rows = _unpack_rows(ahead, dtype, SOURCE)
             window = shifted(window, _unpack_rows(gradient_ahead, dtype, OUTPUT))
-            ahead = load_rows(
-                inputs, first_row + ADVANCE, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE
-            )
-            gradient_ahead = load_rows(
-                outputs, top + SLIDE.window, band, gradient_strides[3], masks, SLIDE.outputs, OUTPUT
-            )
+            if top + SLIDE.outputs < band:
+                ahead = load_rows(
+                    inputs, first_row + ADVANCE, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE
+                )
+                gradient_ahead = load_rows(
+                    outputs, top + SLIDE.window, band, gradient_strides[3], masks, SLIDE.outputs, OUTPUT
+                )
             totals = _accumulate(
                 totals, rows, window, guards if GUARDED else None, first_row, height, top, band, WALK
             )
@@ -197,12 +198,14 @@ def depthwise_wgrad(
         job += splits
 
     result += split * split_stride + result_origin + tap_plane * result_strides[1]
-    for tap in range(SLIDE.taps):  # unrolled, the sums would take seconds to compile
-        line = result + (tap_row + tap) * result_strides[2]
+    last_row = tap_row + kernel_rows
+    while tap_row < last_row:
+        line = result + tap_row * result_strides[2]
         _write_sums(
             line, totals[0], block, filters, result_strides[0], result_strides[3], WALK.channels, LANES
         )
         totals = shifted(totals, (totals[0],))
+        tap_row += 1
     if bias_result is not None:
         if kernel_part == 0:
             bias_result += split * split_stride + bias_origin
