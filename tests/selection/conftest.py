@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
+from support import reference
+from support.problems import make_problem
 
 from faltung import algorithms, selection
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.frontend import planning
 from faltung.policy import Policy
 from faltung.selection import rules, timing
-from support import reference
-from support.problems import make_problem
 
 SOURCE = Path(selection.__file__).parents[2]
 

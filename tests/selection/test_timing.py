@@ -1,3 +1,7 @@
+import contextlib
+import functools
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -24,6 +28,45 @@ def test_a_race_drops_the_hopeless_after_one_run(costing):
     functions, calls = costing(100, 103, 9000)
     assert [result.device for result in timing.race(functions, CPU)] == pytest.approx([100, 103, 9000])
     assert calls.count(9000) == 1 and calls.count(103) > 10
+
+
+class ModelGpu:
+    """A stream that runs behind the host, and idles when it catches up. Times are in microseconds."""
+
+    def __init__(self):
+        self.host = self.free_at = 0.0
+
+    def launch(self, device_time, host_time=5):
+        self.host += host_time
+        self.free_at = max(self.free_at, self.host) + device_time
+
+    def synchronize(self):
+        self.host = max(self.host, self.free_at)
+
+    def event(self, enable_timing):
+        def record(stream):
+            self.launch(1)
+            event.at = self.free_at
+
+        event = SimpleNamespace(
+            record=record,
+            query=lambda: event.at <= self.host,
+            elapsed_time=lambda end: (end.at - event.at) / 1e3,
+        )
+        return event
+
+
+def test_gpu_times_leave_out_the_host_however_slow_it_is(monkeypatch):
+    gpu = ModelGpu()
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: gpu.host * 1e-6)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "Event", gpu.event)
+    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: gpu.launch(cycles / 1980))
+    costs = [(4, 10), (4.5, 30), (5, 400), (300, 10)]
+    results = timing.race([functools.partial(gpu.launch, *cost) for cost in costs], torch.device("cuda"))
+    for result, (device_time, host_time) in zip(results, costs, strict=True):
+        assert result == pytest.approx((device_time, host_time), rel=0.01, abs=0.3)
 
 
 @pytest.mark.gpu
