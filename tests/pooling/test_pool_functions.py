@@ -40,19 +40,22 @@ def test_onnx_has_all_its_cases():
 
 
 @pytest.mark.parametrize("case", ONNX_CASES, ids=lambda case: case.name)
-def test_onnx(case, place):
-    x, attributes = case.inputs[0].to(place), case.attributes
+def test_onnx(case, device):
+    x, attributes = case.inputs[0].to(device), case.attributes
     rank, auto_pad = x.dim() - 2, attributes.get("auto_pad", "NOTSET")
     spatial = list(range(2, x.dim()))
     mirrored = spatial if auto_pad == "SAME_LOWER" else []  # the odd element goes before
-    arguments = (
-        x.flip(mirrored),
-        attributes["kernel_shape"],
-        attributes.get("strides", 1),
-        "same" if auto_pad.startswith("SAME") else case.pads(rank),
-        attributes.get("dilations", 1),
-        attributes.get("ceil_mode", 0),
-    )
+    kernel, ceil_mode = attributes["kernel_shape"], attributes.get("ceil_mode", 0)
+    stride, dilation = (attributes.get(name, [1] * rank) for name in ("strides", "dilations"))
+    padding = "same" if auto_pad.startswith("SAME") else case.pads(rank)
+    if ceil_mode and attributes.get("count_include_pad"):
+        # ONNX's expected values count a last window's overhang as padding. PyTorch and Faltung don't.
+        axes = zip(x.shape[2:], case.outputs[0].shape[2:], kernel, stride, dilation, padding, strict=True)
+        padding = [
+            (before, max(after, (out - 1) * s + (k - 1) * d + 1 - size - before))
+            for size, out, k, s, d, (before, after) in axes
+        ]
+    arguments = x.flip(mirrored), kernel, stride, padding, dilation, ceil_mode
     if case.operator == "AveragePool":
         y = avg_pool(*arguments, attributes.get("count_include_pad", 0))
     else:

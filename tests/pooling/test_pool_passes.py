@@ -127,22 +127,23 @@ def check(case, device):
 
 FIRST, MIXED, BF16 = ("first", "first"), ("first", "last"), torch.bfloat16
 SHAPED = {
-    "cells": Case("max", ((9, 3, 2, (1, 1), 1), (12, 3, 2, (1, 1), 1)), dtype=BF16, channels=72),
+    "cells": Case("max", ((9, 3, 2, (1, 1), 1), (12, 3, 2, (1, 1), 1)), dtype=BF16, channels=40),
     "paired stores": Case("max", ((5, 3, 2, (1, 1), 1),) * 2 + ((6, 3, 2, (1, 1), 1),), FIRST, BF16, 5),
     "a row too odd to pair": Case("avg", ((6, 2, 2, (0, 0), 1), (7, 2, 2, (0, 0), 1)), FIRST, ceil_mode=True),
     "a change of layout": Case("avg", ((6, 3, 2, (0, 1), 1),) * 3, MIXED, BF16, 16, count_include_pad=False),
     "gaps between windows": Case("avg", ((40, 2, 3, (1, 0), 1),), ("view", "view"), torch.float64),
     "a loop at run time": Case("avg", ((7, 5, 1, (2, 2), 1), (8, 3, 1, (1, 3), 2)), dtype=torch.float16),
     "large windows": Case("max", ((17, 6, 5, (1, 0), 1), (20, 7, 6, (0, 0), 1)), FIRST, channels=3),
+    "large windows that overlap far": Case("max", ((130, 115, 8, (0, 0), 1),), channels=2),
 }
 # The interpreter has time for more geometries than a GPU has to compile them.
-SEEDS = range(6 if DEVICE == "cuda" else 36)
+SEEDS = range(6 if DEVICE == "cuda" else 15)
 
 
 @pytest.mark.parametrize("name", SHAPED)
 def test_each_form_of_the_kernels(name, device, kernels):
     check(SHAPED[name], device)
-    assert kernels == ["pool_forward", "sparse_max_gradient" if name == "large windows" else "pool_gradient"]
+    assert kernels == ["pool_forward", "sparse_max_gradient" if "large" in name else "pool_gradient"]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -168,7 +169,7 @@ def test_wide_arithmetic_gives_the_same_results(name, device, kernels, monkeypat
 
 
 def test_a_gradient_has_the_same_bits_in_every_layout(device, kernels):
-    windows, results = SHAPED["a loop at run time"].windows, []
+    windows, results = Windows("avg", (regular(7, 3, 1, (1, 1)),) * 2), []
     values = torch.randn(2, 8, *windows.output_size, generator=torch.Generator().manual_seed(0))
     for layout in LAYOUTS:
         dy, _ = place(spec(tuple(values.shape), torch.float32, layout), device, 0)

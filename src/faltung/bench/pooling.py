@@ -112,7 +112,7 @@ def cases_for(device: torch.device) -> list[Case]:
     return [
         case._replace(shape=(1, 16, *(min(size, 32) for size in case.shape[2:])))
         for case in CASES
-        if case.window
+        if case.window and (case.kind == "max" or len(case.shape) == 4)  # no 16-bit avg_pool3d on a CPU
     ]
 
 

@@ -69,6 +69,7 @@ def _add_window(
         winner = tl.load(indices + offset_of(plane + window, index_strides), mask, 0).to(point[0].dtype)
     if KIND == "avg":
         count = tl.zeros(point[0].shape, gradient.dtype) + count_of(window, axes, divisor)
+        # Beyond the windows the count means nothing, but the share of a gradient of 0 must be finite.
         share = tl.broadcast_to(1 / tl.where(count == 0, 1, count), gradient.shape)
     updated = ()
     for member in tl.static_range(len(totals)):
@@ -142,6 +143,21 @@ def pool_gradient(
 
 
 @triton.jit
+def _add_neighbour(
+    total, turn, dy, dy_strides, indices, index_strides, plane, window, live, winner, tiling, reach
+):
+    back = unflatten(turn, reach)
+    other = ()
+    mask = live
+    for i in tl.static_range(len(reach)):
+        other += (window[i] + reach[i][0] // 2 - back[i],)
+        mask &= inside(other[i], tiling.grid[i][0])
+    others_winner = tl.load(indices + offset_of(plane + other, index_strides), mask, -1).to(winner.dtype)
+    gradient = summand(tl.load(dy + offset_of(plane + other, dy_strides), mask, 0))
+    return tl.where(others_winner == winner, total + gradient, total)
+
+
+@triton.jit
 def sparse_max_gradient(
     dy,
     indices,
@@ -154,6 +170,7 @@ def sparse_max_gradient(
     volume,  # their product
     reach,  # for `quotient`: a window and those on either side that overlap it, along each axis
     window_count,  # their product
+    UNROLLED: tl.constexpr,
     CHANNELS: tl.constexpr,
     PLACES: tl.constexpr,
     WIDE: tl.constexpr,
@@ -166,16 +183,38 @@ def sparse_max_gradient(
     turn = counter(WIDE)
     winner = tl.load(indices + offset_of(plane + window, index_strides), live, -1).to(turn.dtype)
     total = summand(tl.zeros(live.shape, dy.dtype.element_ty))
-    while turn < window_count:
-        back = unflatten(turn, reach)
-        other = ()
-        mask = live
-        for i in tl.static_range(len(reach)):
-            other += (window[i] + reach[i][0] // 2 - back[i],)
-            mask &= inside(other[i], tiling.grid[i][0])
-        others_winner = tl.load(indices + offset_of(plane + other, index_strides), mask, -1).to(turn.dtype)
-        gradient = summand(tl.load(dy + offset_of(plane + other, dy_strides), mask, 0))
-        total = tl.where(others_winner == winner, total + gradient, total)
-        turn += 1
+    if UNROLLED:
+        for i in tl.static_range(UNROLLED):
+            total = _add_neighbour(
+                total,
+                turn + i,
+                dy,
+                dy_strides,
+                indices,
+                index_strides,
+                plane,
+                window,
+                live,
+                winner,
+                tiling,
+                reach,
+            )
+    else:
+        while turn < window_count:
+            total = _add_neighbour(
+                total,
+                turn,
+                dy,
+                dy_strides,
+                indices,
+                index_strides,
+                plane,
+                window,
+                live,
+                winner,
+                tiling,
+                reach,
+            )
+            turn += 1
     target = dx + offset_of(plane + unflatten(winner, sizes), dx_strides)
     tl.store(target, total.to(dx.dtype.element_ty), inside(winner, volume))

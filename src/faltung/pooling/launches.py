@@ -25,6 +25,7 @@ from faltung.problem import Device, Ints, TensorSpec
 
 THREADS = 128
 MOST_UNROLLED = 9  # windows in an unrolled loop, and inputs in a cell
+MOST_UNROLLED_NEIGHBOURS = 27
 KEPT_LAUNCHES = 1024
 
 
@@ -143,6 +144,17 @@ def _has_small_cells(windows: Windows) -> bool:
     )
 
 
+def _window_loop(reach: list[int], most_unrolled: int) -> dict[str, Any]:
+    """Unrolling a short loop puts all its loads in flight at once."""
+    count = math.prod(reach)
+    unrolled = count <= most_unrolled
+    return {
+        "reach": tuple(map(_constant if unrolled else divisor, reach)),
+        "window_count": count,
+        "UNROLLED": count if unrolled else 0,
+    }
+
+
 def _dense_gradient(windows: Windows, dx: TensorSpec, device: Device, operands: dict[str, Any]) -> Launch:
     from faltung.kernels.pool_gradient import pool_gradient
 
@@ -153,17 +165,14 @@ def _dense_gradient(windows: Windows, dx: TensorSpec, device: Device, operands: 
     else:
         reach = [_cell_reach(axis) if cells else axis.overlap for axis in axes]
     members, window_count = math.prod(cell), math.prod(reach)
-    unrolled = window_count <= MOST_UNROLLED
     arguments = {
         "axes": _axes(windows, compiled_in=cells),
         "cell": tuple(map(_constant, cell)),
-        "reach": tuple(map(_constant if unrolled else divisor, reach)),
-        "window_count": window_count,
+        **_window_loop(reach, MOST_UNROLLED),
         "divisor": windows.common_divisor if windows.kind == "avg" else None,
         "KIND": windows.kind,
         "CELLS": cells,
         "MEMBERS": members,
-        "UNROLLED": window_count if unrolled else 0,
         "PAIRS": cell[-1] == 2 and dx.strides[-1] == 1 and dx.shape[-1] % 2 == 0,
     }
     # Sums and 8-byte indices in flight must leave registers for several programs on a multiprocessor.
@@ -197,10 +206,9 @@ def gradient(
     arguments = {
         "sizes": tuple(map(divisor, windows.input_size)),
         "volume": math.prod(windows.input_size),
-        "reach": tuple(map(divisor, reach)),
-        "window_count": math.prod(reach),
+        **_window_loop(reach, MOST_UNROLLED_NEIGHBOURS),
     }
-    launch = _launch(sparse_max_gradient, device, dy, windows.output_size, 2, operands | arguments)
+    launch = _launch(sparse_max_gradient, device, dy, windows.output_size, 1, operands | arguments)
 
     def write_winners(dy: Tensor, indices: Tensor, dx: Tensor) -> None:
         launch(dy, indices, dx.zero_())
