@@ -51,7 +51,7 @@ def draw(reports: list[results.Report], path: Path) -> None:
     columns = [_ratios(report) for report in reports]
     names = _names(columns)
     values = [ratio for column in columns for ratio, _ in column.values()]
-    low, high = min(0.7, *values) / 1.15, max(2, *values) * 2.2
+    low, high = min(0.7, *values) / 1.15, max(2, *values) * 2.8
     figure = Figure(figsize=(1.6 + 2.7 * len(reports), 1.1 + 0.28 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
     for panel, report, column in zip(panels, reports, columns, strict=True):
@@ -71,11 +71,12 @@ def draw(reports: list[results.Report], path: Path) -> None:
         panel.grid(axis="x", color=RULE)
         panel.spines[:].set_visible(False)
         panel.tick_params(length=0, labelsize=9, colors=INK)
-        panel.set_title(_title(report), size=10, color=INK, loc="left")
+        panel.set_title(_title(report), size=9.5, color=INK, loc="left")
     panels[0].set_yticks(range(len(names)), names, parse_math=False)
     panels[0].get_yticklabels()[-1].set_weight("bold")
     panels[0].invert_yaxis()
-    heading = f"Speed of each model's convolutions beside PyTorch\n{reports[0]['setup']['device']}; left of 1× is slower"
+    device = reports[0]["setup"]["device"]
+    heading = f"Speed of each model's convolutions beside PyTorch\n{device}; left of 1× is slower"
     figure.suptitle(heading, size=11, color=INK)
     with matplotlib.rc_context({"svg.hashsalt": "faltung"}):  # the same file from the same results
         figure.savefig(path, metadata={"Date": None})
@@ -94,8 +95,11 @@ def _totals_table(name: str, report: results.Report) -> str:
     if name.startswith("hard"):
         rows = [row | {"model": row["name"]} for row in rows]
     lines = [
-        [model, rival, duration(total["rival_us"]), duration(total["us"])]
-        + [
+        [
+            model,
+            rival,
+            duration(total["rival_us"]),
+            duration(total["us"]),
             duration(total["floor_us"]) if total["floor_us"] else "",
             _marked(total["ratio"], total["left_out"] > 0),
         ]

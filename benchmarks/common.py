@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -66,18 +67,13 @@ def flat(record: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in record.items() if not isinstance(value, dict | list | None)}
 
 
-def _prepare(environment: dict[str, str]) -> None:
-    os.environ.update(environment)
-    sys.stdout.reconfigure(line_buffering=True)
-
-
 class FreshProcess:
     """A new interpreter that starts importing at once, and keeps its state from call to call."""
 
     def __init__(self, **environment: str) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._executor = ProcessPoolExecutor(1, context, initializer=_prepare, initargs=(environment,))
-        self._executor.submit(int)
+        self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        with mock.patch.dict(os.environ, environment, PYTHONUNBUFFERED="1"):
+            self._executor.submit(int)  # the first job starts the process
 
     def start(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         return self._executor.submit(function, *arguments)

@@ -64,7 +64,8 @@ def print_summary(name: str, report: results.Report) -> None:
     for rival, summary in report["summaries"].items():
         ratios = ", ".join(f"{model} {total['ratio']:.2f}" for model, total in summary["models"].items())
         print(
-            f"{name} beside {rival}: mean {summary['geometric_mean']}, {len(summary['slower'])} slower; {ratios}"
+            f"{name} beside {rival}: mean {summary['geometric_mean']}, {len(summary['slower'])} slower;",
+            ratios,
         )
     faults = [row for row in report["rows"] if "wrong" in row or "failure" in row]
     for row in sorted(faults, key=lambda row: "wrong" not in row)[:5]:

@@ -81,8 +81,8 @@ class Team:
     """Its processes start importing at once."""
 
     def __init__(self, size: int, **environment: str) -> None:
-        # Faltung divides its compiler processes among this many.
-        self._start = functools.partial(FreshProcess, LOCAL_WORLD_SIZE=str(size), **environment)
+        # Faltung divides the cores among this many pools of compilers. One share is left for the timing.
+        self._start = functools.partial(FreshProcess, LOCAL_WORLD_SIZE=str(size + 1), **environment)
         self._processes = [self._start() for _ in range(size)]
 
     def run(self, shares: Sequence[Share], path: Path, save: Callable[[Journal], None]) -> None:
@@ -111,10 +111,8 @@ class Team:
             save(journal)
             records = [journal.records[key] for key in keys if not _is_waiting(key, journal)]
             failed = sum("failure" in record for record in records)
-            print(
-                f"{time.perf_counter() - started:4.0f} s: {len(records)} of {len(keys)} done, {failed} failed;"
-                f" in all processes: {phase_seconds(records)}"
-            )
+            progress = f"{len(records)} of {len(keys)} done, {failed} failed"
+            print(f"{time.perf_counter() - started:4.0f} s: {progress}; summed: {phase_seconds(records)}")
 
 
 def _is_waiting(key: str, journal: Journal) -> bool:

@@ -8,6 +8,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import common
@@ -18,9 +19,10 @@ from networks import CLASSES_3D, NETWORKS
 import faltung
 from faltung import selection, workloads
 from faltung.bench.contest import machine
-from faltung.bench.layers import problems_of
+from faltung.bench.layers import passes_of, problems_of
 from faltung.devices import describe
 from faltung.frontend.state import resolve
+from faltung.launch import compiler
 from faltung.policy import policy_from_environment
 
 COMPARED_STEPS = 6
@@ -78,16 +80,21 @@ class Trainer:
 _trainers: dict[str, Trainer] = {}
 
 
+def _prefetch(name: str, compiled: bool) -> None:
+    policy, layers = resolve(policy_from_environment()), workloads.load(NETWORKS[name].workload)
+    if compiled:  # Inductor splits the bias off
+        layers += [replace(layer, bias=False) for layer in layers if layer.bias]
+    for layer in layers:
+        problems = problems_of(layer, torch.bfloat16, "channels-last", describe("cuda"), policy)
+        for layer_pass in passes_of(layer):
+            selection.prefetch(problems[layer_pass], policy)
+
+
 def prepare(name: str, device: str, compiled: bool) -> None:
-    """Everything that may run beside other processes."""
+    """Everything that may run beside other processes. It leaves no compiler busy, which would slow stock."""
     trainer = _trainers[name] = Trainer(name, device)
     if device == "cuda":
-        policy = resolve(policy_from_environment())
-        for layer in workloads.load(NETWORKS[name].workload):
-            for problem in problems_of(
-                layer, torch.bfloat16, "channels-last", describe(device), policy
-            ).values():
-                selection.prefetch(problem, policy)
+        _prefetch(name, compiled)
     if compiled:
         trainer.forwards["compiled"] = torch.compile(trainer.model, dynamic=False)
         # PyTorch keeps its cuDNN plans by this flag, so what it picks now, on a busy GPU, is not used later.
@@ -98,6 +105,7 @@ def prepare(name: str, device: str, compiled: bool) -> None:
             print(f"{name} does not compile: {error!r}")
             del trainer.forwards["compiled"]
         torch.backends.cudnn.deterministic = False
+    compiler.wait_for_all()
     torch.cuda.empty_cache()
 
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 import pytest
 import torch
 from support import reference
+from support.harness import assert_right
 from support.problems import DEVICE
 
 import faltung
 from faltung import selection
+from faltung.algorithms.base import Candidate
 from faltung.bench import ceilings, race, schedule
 from faltung.bench.contest import Contest, jobs_of, report_of, unfinished
 from faltung.bench.layers import LAYOUTS, problems_of
@@ -153,17 +155,16 @@ def test_post_ops_race_the_fused_forward_pass():
 
     problem = raced.problem(PLAIN, "forward")
     x, w, extras = operands = random_operands(problem)
-    expected = reference.apply_epilogue(problem, reference.convolve(problem, x, w), extras)
-    assert expected.min() == 0
     stock = Stock(PLAIN, problem)
     results = [stock.eager_sum_relu(*operands)(), stock.sum_relu(x, w, extras.bias, extras.sums[0])]
     if DEVICE == "cuda":
         results.append(compiled_sum_relu(PLAIN, problem)(x, w, extras.bias, extras.sums[0]))
         results.append(stock.cudnn_sum_relu(*operands)())
         assert row["rivals"]["fused PyTorch"] == min(row["fused"].values())
-    eps = 8 * torch.finfo(raced.dtype).eps
+    unfused = Candidate("rival", None, frozenset({"rounds_twice"}))
     for (result,) in results:
-        torch.testing.assert_close(result.double(), expected, rtol=eps, atol=eps)
+        assert result.min() == 0
+        assert_right(problem, unfused, x, w, extras, result)
 
 
 @pytest.mark.parametrize("name", ["plain", "1D transposed"])

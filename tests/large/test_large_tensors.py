@@ -39,7 +39,7 @@ def with_peak(call):
 
 
 def positions(result, *others):
-    """Spatial positions: the corners, random ones, and those where any tensor's offset passes a power of 2."""
+    """The corners, random places, and those where any tensor's offset passes a power of 2."""
     size = result.shape[2:]
     found = list(itertools.product(*[(0, length - 1) for length in size]))
     found += zip(*[torch.randint(length, (24,)).tolist() for length in size], strict=True)

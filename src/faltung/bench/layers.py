@@ -27,8 +27,9 @@ def problems_of(
     if layout not in LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     last = layout == "channels-last"
-    # PyTorch has neither integer convolutions nor channels-last in 1D, so those are `conv`'s problems.
-    as_stock = dtype.is_floating_point and not (last and layer.rank == 1)
+    # PyTorch has no integers, uneven padding, cropping or channels-last in 1D: those are `conv`'s problems.
+    evenly_padded = all(before == after >= 0 for before, after in layer.padding)
+    as_stock = dtype.is_floating_point and evenly_padded and not (last and layer.rank == 1)
     return layer_problems(
         TensorSpec.dense(layer.input_shape, dtype, last),
         TensorSpec.dense(layer.weight_shape, dtype, last),
