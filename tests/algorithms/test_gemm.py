@@ -1,12 +1,14 @@
+import itertools
 import math
 from dataclasses import replace
 
 import pytest
 import torch
 from support.harness import check_candidate, random_call
-from support.problems import GPUS, make_problem
+from support.problems import GPUS, LAYOUTS, make_problem
 from support.seeded import problem_with_post_ops, seeded_problem
 
+from faltung.algorithms import gemm_direct, gemm_im2col, products
 from faltung.algorithms.base import Extras, Unsupported
 from faltung.algorithms.gemm import ALGORITHM
 from faltung.problem import PASSES, TensorSpec
@@ -84,6 +86,40 @@ def test_direct_product(kind, dtype):
                 check_candidate(problem, candidate)
                 ran.add(candidate.id)
     assert ran == {"gemm:direct", "gemm:direct-by-sample"}
+
+
+@pytest.fixture
+def half_products_on_a_cpu(monkeypatch):
+    """Stands in for cuBLAS's `out_dtype`, and checks that it would read every matrix in place."""
+    bmm = torch.bmm
+
+    def product(left, right, out_dtype=None, out=None):
+        for matrices in (left, right, out):
+            (_, rows, columns), (_, row, column) = matrices.shape, matrices.stride()
+            assert (column == 1 and row >= columns) or (row == 1 and column >= rows)
+        assert out.dtype == (out_dtype or left.dtype)
+        return bmm(left.float(), right.float())
+
+    monkeypatch.setattr(
+        torch, "bmm", lambda *pair, **options: options["out"].copy_(product(*pair, **options))
+    )
+    monkeypatch.setattr(
+        torch, "baddbmm", lambda total, *pair, **options: total.add_(product(*pair, **options))
+    )
+    for module in (gemm_direct, gemm_im2col):
+        monkeypatch.setattr(module, "has_half_products", lambda dtype, _: dtype in products.HALVES)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("kind", PASSES)
+def test_half_precision_paths_of_a_gpu(kind, out_dtype, half_products_on_a_cpu):
+    layer = {"dtype": torch.bfloat16, "out_dtype": out_dtype, "bias": True, "device": "cpu"}
+    for layout, patch, width in itertools.product(LAYOUTS, (1, 2), (8, 300)):
+        shape = {"channels": width, "filters": width, "stride": patch, "layout": layout}
+        problem = make_problem(kind, (4, 6), patch, **shape, **layer)
+        for candidate_id in ("gemm:direct", "gemm:direct-by-sample", "gemm:im2col-256KiB"):
+            check(problem, candidate_id)
 
 
 @pytest.mark.parametrize("kind", ["forward", "dgrad"])

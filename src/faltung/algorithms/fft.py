@@ -56,7 +56,10 @@ class Fourier(BlockMethod):
         self._frequencies = (*self._lengths[:-1], self._lengths[-1] // 2 + 1)
         self._scale = 1 / math.prod(self._lengths)
         stride = self.correlations.stride
-        self._at_outputs = (..., *(slice(0, n * s, s) for n, s in zip(self.step, stride, strict=True)))
+        self._at_outputs: tuple[Any, ...] = (
+            ...,
+            *(slice(0, n * s, s) for n, s in zip(self.step, stride, strict=True)),
+        )
 
     def need(self, tile: Tile) -> int:
         counts = self.block_counts(tile)

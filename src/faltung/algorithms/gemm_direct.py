@@ -78,7 +78,7 @@ class DirectProduct(Runner):
         self._has_gaps = problem.kind == "dgrad" and not covers_x(problem)
         self._fuses_bias = (
             self._in_place
-            and problem.epilogue.bias is not None
+            and problem.epilogue.bias == self._sum_dtype
             and self._result.shape[0] == 1
             and self._result.shape[2] == problem.result.shape[1]
         )

@@ -115,4 +115,4 @@ class BlockMethod(Method):
         return whole.movedim(2, 0), blocks
 
     def cropped(self, outputs: Tensor, tile: Tile) -> Tensor:
-        return outputs[(..., *map(slice, tile.outputs))]
+        return outputs[tuple(map(slice, (*outputs.shape[:3], *tile.outputs)))]

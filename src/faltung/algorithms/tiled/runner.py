@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,8 +69,8 @@ def _lengths(slices: Slices) -> Ints:
     return tuple(part.stop - part.start for part in slices)
 
 
-def _as_slices(ranges: Iterator[range]) -> Slices:
-    return tuple(slice(part.start, part.stop, part.step) for part in ranges)
+def _on_last_axes(ranges: Iterator[range]) -> tuple[Any, ...]:
+    return (..., *(slice(part.start, part.stop, part.step) for part in ranges))
 
 
 class _Tiled(Runner):
@@ -150,8 +151,8 @@ class _Correlate(_Tiled):
         if self.problem.kind == "dgrad":
             weight = weight.transpose(1, 2)
         for phases in itertools.product(*self._correlations.phases):
-            outputs = (..., *_as_slices(phase.outputs for phase in phases))
-            taps = weight[(..., *_as_slices(phase.taps for phase in phases))]
+            outputs = _on_last_axes(phase.outputs for phase in phases)
+            taps = weight[_on_last_axes(phase.taps for phase in phases)]
             target, *sums = (tensor[outputs] for tensor in (result, *extras.sums))
             for filters in self._filters():
                 self._write_filters(source, taps, target, phases, filters, extras._replace(sums=tuple(sums)))
