@@ -15,6 +15,7 @@ from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupp
 from faltung.algorithms.finish import Finished, raw_problem
 from faltung.algorithms.windows import copy_window
 from faltung.devices import allocate
+from faltung.policy import ATTRIBUTES
 from faltung.problem import Problem, TensorSpec
 
 OPERATORS = ("convolution", "_convolution", "convolution_backward")
@@ -219,24 +220,10 @@ class Stock:
         called = problem if _is_one_call(problem) else raw_problem(problem)
         if _must_refuse_tf32(problem) and _is_backward_call(called) and _cudnn_allows_tf32():
             raise Unsupported(_TF32_CONFLICT)
-        unknown = {
-            "batch_invariant",
-            "tensor_core",
-            "direct",
-            "winograd",
-            "fft",
-            "rounds_twice",
-            "spreads_nan",
-        }
         if problem.device.is_gpu:
-            return Candidate(self.name, None, unknown=frozenset(unknown | {"deterministic"}))
-        return Candidate(
-            self.name,
-            None,
-            frozenset({"deterministic"}),
-            frozenset(unknown - {"tensor_core"}),
-            any_alignment=True,
-        )
+            return Candidate(self.name, None, unknown=frozenset(ATTRIBUTES))
+        unknown = frozenset(ATTRIBUTES) - {"deterministic", "tensor_core"}
+        return Candidate(self.name, None, frozenset({"deterministic"}), unknown, any_alignment=True)
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         if _is_one_call(problem):
