@@ -1,3 +1,5 @@
+import itertools
+import math
 import random
 from dataclasses import replace
 
@@ -25,13 +27,20 @@ def named(problem, details):
     return ALGORITHM.candidate(problem, f"depthwise:{details}")
 
 
-def random_case(seed, kind, **fixed):
+def meeting_rows(problem):
+    output = problem.x if problem.kind == "dgrad" else problem.y
+    return math.prod(output.shape[2:-1] + problem.kernel[:-1]) * problem.group_filters ** (problem.rank > 1)
+
+
+def random_case(seed, kind):
     """A depthwise problem, and a tile drawn from all that fit it."""
     rng = random.Random(f"depthwise{seed}{kind}")
     channels = rng.choice([1, 3, 4, 6, 8])
     drawn = {"groups": channels, "channels": channels, "filters": channels * rng.choice([1, 1, 1, 2, 3])}
     drawn |= {"dtype": FLOATS[seed % 3], "rank": (2, 3, 2, 1)[seed % 4]}
-    problem = random_problem(seed, kind, **drawn | fixed)
+    problems = (random_problem(f"{seed}.{attempt}", kind, **drawn) for attempt in itertools.count())
+    # The interpreter's time goes with the rows that meet, whatever the batch, channels and width.
+    problem = next(p for p in problems if 4 ** (p.rank > 1) <= meeting_rows(p) <= 48)
     while True:
         tile = Tile(
             channels=rng.choice([1, 2]),

@@ -22,7 +22,7 @@ LISTED = 9
 _REFINED = 20
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
 _STRIPS = (1, 2, 4, 7, 8, 14, 16)
-_QUICK_PRODUCTS = 512  # a sliding step with more takes over three seconds to compile
+_QUICK_PRODUCTS = 512  # a step with more takes seconds longer to compile, so it is a last resort
 _LIKENESS_PENALTY = 0.06  # for each listed tile of the same shape: the model is too rough to bet on one
 
 
@@ -73,7 +73,7 @@ def _shapes(problem: Problem) -> Iterator[Tile]:
     height, width = output.shape[3:]
     spread = problem.stride[2] if problem.kind == "dgrad" else 1
     strips = sorted({ceil_div(strip, spread) * spread for strip in _STRIPS if strip < 2 * width})
-    slides = [(rows, band) for rows in (1, 2) for band in _bands(height) if band >= rows]
+    slides = [(rows, band) for rows in (1, 2) for band in _bands(height) if height > 1 and band >= rows]
     slides.append((0, min(height, 32) if problem.kind == "wgrad" else 1))
     for channels, strip, (rows, band) in itertools.product(
         (1,) if _channels_apart(output) else (1, 2), strips, slides
@@ -96,6 +96,11 @@ def _variants(problem: Problem, shape: Tile) -> Iterator[Tile]:
             yield replace(shape, warps=warps, lanes=lanes, programs=resident_warps // warps)
 
 
+def _price(geometry: Geometry) -> float:
+    slow_to_compile = geometry.row_products * geometry.column_products > _QUICK_PRODUCTS
+    return clocks(geometry) * (4 if slow_to_compile else 1)
+
+
 def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
     """Every variant of the shapes whose usual variant is cheapest."""
     inner = _inner_problem(problem, staged).lifted()
@@ -105,10 +110,9 @@ def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
     for shape in _shapes(inner):
         with contextlib.suppress(Unsupported):
             geometry = Geometry(inner, next(_variants(inner, shape)))
-            if shape.rows == 0 or geometry.row_products * geometry.column_products <= _QUICK_PRODUCTS:
-                shapes[shape] = clocks(geometry)
+            shapes[shape] = _price(geometry)
     return {
-        replace(tile, staged=staged): clocks(Geometry(inner, tile)) + copies
+        replace(tile, staged=staged): _price(Geometry(inner, tile)) + copies
         for shape in sorted(shapes, key=shapes.__getitem__)[:_REFINED]
         for tile in _variants(inner, shape)
     }

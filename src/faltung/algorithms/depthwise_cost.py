@@ -11,6 +11,7 @@ from faltung.problem import TensorSpec
 # All in clocks of one multiprocessor.
 ISSUE_RATE = 3.4  # warp instructions
 MEMORY_RATE = 12.0  # its share of the device's bytes
+STORE_RATE = 18.0  # its share of the bytes that the L2 cache takes, counted in whole sectors
 MEMORY_LATENCY = 900
 CACHE_LATENCY = 350
 LAUNCH = 3500
@@ -30,6 +31,7 @@ class _Row(NamedTuple):
     elements: int
     instructions: float
     cache_clocks: float
+    moves: int
 
 
 def _row(geometry: Geometry, spec: TensorSpec, columns: int, advance: int) -> _Row:
@@ -46,7 +48,7 @@ def _row(geometry: Geometry, spec: TensorSpec, columns: int, advance: int) -> _R
     else:
         moves, lines = elements, 32
     masked = 1 if geometry.overhangs else 1 - min(advance / columns, 1)
-    return _Row(elements, 8 + elements + moves * (1 + 2 * masked), moves * lines)
+    return _Row(elements, 8 + elements + moves * (1 + 2 * masked), moves * lines, moves)
 
 
 def _rows(geometry: Geometry) -> tuple[_Row, _Row]:
@@ -115,11 +117,13 @@ def clocks(geometry: Geometry) -> float:
     traffic = problem.x.nbytes + problem.y.nbytes
     if problem.kind == "wgrad":
         thread = _summing_thread(geometry)
-        launches = 1 + (geometry.splits > 1)
+        launches, stored = 1 + (geometry.splits > 1), 0
         traffic += 8 * geometry.splits * problem.w.numel
     else:
         thread = _convolving_thread(geometry)
         launches = 1 + tile.packed
+        # Where a strip lies along memory, each of its stores writes a part of the same sectors.
+        stored = geometry.output.nbytes * (1 if geometry.channels_inner else _rows(geometry)[1].moves)
     programs = ceil_div(geometry.programs, multiprocessors)
     resident = max(
         1, min(REGISTERS // (min(thread.registers + 7, 255) // 8 * 8 * tile.threads), 64 // tile.warps, 32)
@@ -129,7 +133,7 @@ def clocks(geometry: Geometry) -> float:
         programs * tile.warps * thread.instructions / ISSUE_RATE,
         programs * tile.warps * thread.cache_clocks,
         ceil_div(programs, resident) * alone,
-        traffic / multiprocessors / MEMORY_RATE,
+        max(traffic / MEMORY_RATE, stored / STORE_RATE) / multiprocessors,
     )
     spills = 1 + max(0, thread.registers - 230) / 25
     # Limits that are close to each other overlap only in part.
