@@ -17,7 +17,7 @@ _LONGEST_WAIT = datetime.timedelta(days=1)
 class Ranks(NamedTuple):
     rank: int = 0
     local_rank: int = 0
-    count: int = 1
+    size: int = 1
 
     @classmethod
     def from_environment(cls) -> "Ranks":
@@ -27,19 +27,19 @@ class Ranks(NamedTuple):
     def choose_gpu(self) -> None:
         import torch
 
-        if self.count > 1 and torch.cuda.is_available():
+        if self.size > 1 and torch.cuda.is_available():
             torch.cuda.set_device(self.local_rank % torch.cuda.device_count())
 
     def share(self, passes: Sequence[LayerPass]) -> list[LayerPass]:
         """Whole layers, dealt out in turn."""
         layers: dict[Layer, int] = {}
         return [
-            each for each in passes if layers.setdefault(each.layer, len(layers)) % self.count == self.rank
+            each for each in passes if layers.setdefault(each.layer, len(layers)) % self.size == self.rank
         ]
 
     def gather(self, rows: list[Row], passes: Sequence[LayerPass], policy: Policy) -> list[Row]:
         """All ranks' rows. Each node's store gets all their plans, as nodes may not share a folder."""
-        if self.count == 1:
+        if self.size == 1:
             return rows
         from torch import distributed
 
@@ -48,7 +48,7 @@ class Ranks(NamedTuple):
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "plans.json")
             export_plans(file, policy, problems_in(passes))
-            parts: list[tuple[list[Row], bytes]] = [([], b"")] * self.count
+            parts: list[tuple[list[Row], bytes]] = [([], b"")] * self.size
             distributed.init_process_group("gloo", timeout=_LONGEST_WAIT)
             distributed.all_gather_object(parts, (rows, file.read_bytes()))
             distributed.destroy_process_group()

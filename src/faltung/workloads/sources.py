@@ -50,7 +50,7 @@ def _read(
 
 def _layers(workload: str, source: str, deconv: bool, input_shape: Ints | None) -> list[Layer]:
     if workload == "-":
-        return _read(io.BufferedReader(sys.stdin.buffer), source, None, deconv, input_shape)  # type: ignore[type-var]
+        return _read(io.BufferedReader(sys.stdin.buffer), source, None, deconv, input_shape)  # type: ignore[arg-type]
     if workload in _bundled():
         return list(_bundled()[workload])
     if os.path.exists(workload):
