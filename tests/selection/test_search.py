@@ -81,6 +81,15 @@ def test_split_joins_when_the_limit_alone_refuses_a_leader(rivals):
     assert rivals.choose(workspace_limit=500) == "split:2/fft"
 
 
+def test_a_slow_listing_is_given_up_only_if_something_else_serves(world):
+    for index in range(20):
+        world.add(f"cudnn:{index}", 1, workspace=19 - index)
+    world.add("gemm:a")
+    assert world.choose(workspace_limit=0) == "gemm:a"
+    assert "cudnn:10" not in world.listed
+    assert world.choose(workspace_limit=0, deny=["gemm"]) == "cudnn:19"
+
+
 def test_the_limit_excludes_what_has_no_bound(rivals):
     rivals.add("torch", 10, None)
     assert rivals.choose() == "torch"
@@ -269,7 +278,7 @@ def test_threads_share_one_search(rivals):
 def test_near_ties(device, figures, expected):
     problem = replace(sized(8), device=GPUS["sm_90"]) if device == "gpu" else sized(8)
     entries = [Entry(Candidate(id_, need), time, host) for id_, (time, host, need) in figures.items()]
-    assert next(ranking.ranked(entries, problem)).candidate.id == expected
+    assert ranking.ranked(entries, problem)[0].candidate.id == expected
 
 
 def test_the_log_has_a_line_a_decision_and_the_table_at_debug(rivals, caplog):

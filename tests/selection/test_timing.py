@@ -25,9 +25,15 @@ def test_rivals_take_turns(costing):
 
 
 def test_a_race_drops_the_hopeless_after_one_run(costing):
-    functions, calls = costing(100, 103, 9000)
-    assert [result.device for result in timing.race(functions, CPU)] == pytest.approx([100, 103, 9000])
-    assert calls.count(9000) == 1 and calls.count(103) > 10
+    functions, calls = costing(100, 103, 90_000)
+    assert [result.device for result in timing.race(functions, CPU)] == pytest.approx([100, 103, 90_000])
+    assert calls.count(90_000) == 1 and calls.count(103) > 10
+
+
+def test_one_lost_time_slice_does_not_drop_a_cpu_rival(costing):
+    (rival,), calls = costing(400)
+    results = timing.race([lambda: calls.append(100 if calls else 13_000), rival], CPU)
+    assert [result.device for result in results] == pytest.approx([100, 400])
 
 
 class ModelGpu:

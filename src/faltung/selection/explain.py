@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from faltung import algorithms
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
@@ -17,11 +19,10 @@ def explain_problem(problem: Problem, policy: Policy) -> Explanation:
     """It tunes this very problem where the policy allows timing, and stores what it measures."""
     with exclusively(), running_on(problem.device):
         search = search_for(problem, policy, reuse=policy.search == "stored")
-        try:
+        chosen = source = None
+        with contextlib.suppress(NoCandidateError):
             choice = search.choose()
             chosen, source = choice.candidate.id, choice.source
-        except NoCandidateError:
-            chosen = source = None
         listing = search.listing
         for candidate in listing.eligible():
             if isinstance(search, FixedSearch) and (reason := search.refusal(candidate)):

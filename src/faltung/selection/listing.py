@@ -18,7 +18,7 @@ SLOW_TO_LIST = ("cudnn", *filtering.WRAPPERS)
 _SPLIT = "split"
 _FEW = 2  # candidates timed of an algorithm that is not on the rules' short list
 _MOST_FALL_BACKS = 4
-_LOOKS_PER_PLACE = 4
+_LOOKS_PER_PLACE = 3
 
 
 class Listing:
@@ -70,8 +70,8 @@ class Listing:
         for name in self.preferences:
             yield from self.first(name)
 
-    def first(self, name: str, count: int | None = None) -> Iterator[Candidate]:
-        """An algorithm's first eligible candidates. With one in hand, it looks only so far for more."""
+    def first(self, name: str, count: int | None = None, has_rival: bool = False) -> Iterator[Candidate]:
+        """An algorithm's first eligible candidates. Once something can serve, it looks only so far."""
         found = 0
         for looks, candidate in enumerate(self._listed(name), 1):
             if self._consider(candidate):
@@ -79,7 +79,7 @@ class Listing:
                 yield candidate
             elif looks == 1 and candidate.workspace and filtering.limit_refusal(candidate, self.policy):
                 self._cramped |= not filtering.demand_refusal(candidate, self.problem, self.policy)
-            if count and (found == count or (found and looks >= _LOOKS_PER_PLACE * count)):
+            if count and (found == count or ((found or has_rival) and looks >= _LOOKS_PER_PLACE * count)):
                 return
 
     def short_list(self, quick_only: bool = False) -> Iterator[Candidate]:
@@ -88,7 +88,7 @@ class Listing:
         exhaustive, found = self.policy.search == "exhaustive", False
         for name in names:
             if (exhaustive or self.preferences[name]) and not (quick_only and name in SLOW_TO_LIST):
-                for candidate in self.first(name, None if exhaustive else self.preferences[name]):
+                for candidate in self.first(name, None if exhaustive else self.preferences[name], found):
                     found = True
                     yield candidate
         if exhaustive or quick_only:

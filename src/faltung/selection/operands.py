@@ -109,6 +109,8 @@ def _integer_reach(problem: Problem, terms: int) -> int:
 
 def _stress_ends(gradient: Tensor, terms: int) -> None:
     """Among millions of positions a lost first or last one would not show, so these two weigh more."""
-    if terms > 16 and TensorSpec.of(gradient).span >= gradient.numel():
+    spec = TensorSpec.of(gradient)
+    overlaps = spec.span < spec.numel or (spec.shape[1] > 1 and spec.strides[1] == 0)
+    if terms > 16 and not overlaps:
         for end in (0, -1):
             gradient[(end, slice(None), *[end] * (gradient.dim() - 2))].mul_(math.sqrt(terms) / 2)

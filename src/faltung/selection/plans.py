@@ -203,6 +203,4 @@ def _foreign(environment: Environment) -> list[str]:
 
 def _stored_plan(record: Record, policy: Policy) -> StoredPlan:
     entries = ranking.contenders(record, Listing(record.problem, policy), ranking.served(record))
-    return StoredPlan(
-        record, next((entry.candidate.id for entry in ranking.ranked(entries, record.problem)), None)
-    )
+    return StoredPlan(record, ranking.ranked(entries, record.problem)[0].candidate.id if entries else None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from faltung.policy import Policy
 from faltung.problem import Problem
@@ -75,15 +75,14 @@ def answering_list(record: Record, listing: Listing) -> Collection[str] | None:
     return None
 
 
-def ranked(entries: list[Entry], problem: Problem) -> Iterator[Entry]:
+def ranked(entries: list[Entry], problem: Problem) -> list[Entry]:
     """The best first. Entries without a time come last, in their own order."""
     timed = [entry for entry in entries if entry.time is not None]
-    untimed = [entry for entry in entries if entry.time is None]
+    order = []
     while timed:
-        best = _best(timed, problem.device.is_gpu)
-        timed.remove(best)
-        yield best
-    yield from untimed
+        order.append(_best(timed, problem.device.is_gpu))
+        timed.remove(order[-1])
+    return order + [entry for entry in entries if entry.time is None]
 
 
 def _best(entries: list[Entry], is_gpu: bool) -> Entry:

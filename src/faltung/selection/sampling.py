@@ -72,7 +72,7 @@ def _windows(problem: Problem, positions: np.ndarray) -> tuple[np.ndarray, np.nd
     source, taps = problem.first, np.indices(problem.kernel).reshape(problem.rank, -1).T
     shifts, stride = taps * problem.dilation - problem.padding, np.array(problem.stride)
     if problem.kind == "forward":
-        places, remainders = positions[:, None, 1:] * stride + shifts, 0
+        places, remainders = np.divmod(positions[:, None, 1:] * stride + shifts, 1)
     else:
         places, remainders = np.divmod(positions[:, None, 1:] - shifts, stride)
     exists = ((places >= 0) & (places < source.shape[2:]) & (remainders == 0)).all(-1)
@@ -127,7 +127,8 @@ def _weight_sums(problem: Problem, x: Tensor, y: Tensor, rng: random.Random) -> 
     """Each element sums over every position, so a large problem gets few: some pairs of channels a tap."""
     count = max(4, min(24, 2**18 // terms_of(problem)))
     taps = _spread(problem.taps, _TAPS, rng)
-    where, totals = [], []
+    where: list[list[int]] = []
+    totals: list[Tensor] = []
     for flat_tap in taps:
         tap = [int(t) for t in np.unravel_index(flat_tap, problem.kernel)]
         ends = itertools.product((0, problem.w.shape[0] - 1), (0, problem.group_channels - 1))

@@ -25,7 +25,7 @@ from faltung.selection.failures import log
 from faltung.selection.records import Record
 
 _MOST_UNSAVED = 4096
-_MOST_NEIGHBOURS = 4
+_MOST_NEIGHBOURS = 16
 _FILE_NAME = re.compile(r"([1-9]\d*(?:x[1-9]\d*)+)-\w+\.json")
 
 _unsaved: dict[Path, Record] = {}  # what the disk refused still serves this process

@@ -25,6 +25,10 @@ _LEAD_MARGIN = 50.0
 _LONGEST_LEAD = 20_000.0
 _CYCLES_PER_MICROSECOND = 2500
 _ATTEMPTS = 3
+# For each round, the factor of the leader's time, and the time on top, within which a rival stays in.
+_GPU_MARGINS = ((1.5, 5.0), (1.12, 1.5), (1.06, 1.5))
+# A CPU's first sample may have lost whole time slices to other processes.
+_CPU_MARGINS = ((4.0, 50_000.0), (4.0, 200.0), (2.0, 20.0), (1.5, 5.0), (1.5, 5.0))
 
 
 class Timing(NamedTuple):
@@ -78,13 +82,9 @@ def time_interleaved(
 def race(functions: Sequence[Function], device: torch.device) -> list[Timing]:
     """Time warm functions just well enough to find the fastest: one that falls behind is dropped."""
     is_gpu = device.type == "cuda"
-    # For each round, the factor of the leader's time, and the microseconds on top, within which one stays in.
-    margins = (
-        [(1.5, 5.0), (1.12, 1.5), (1.06, 1.5)] if is_gpu else [(4.0, 200.0), (2.0, 20.0)] + [(1.5, 5.0)] * 3
-    )
     with _current(device):
         running = rivals = _probe(functions, device)
-        for round_, (factor, slack) in enumerate(margins):
+        for round_, (factor, slack) in enumerate(_GPU_MARGINS if is_gpu else _CPU_MARGINS):
             best = min(rival.least for rival in running)
             running = [rival for rival in running if rival.least <= factor * best + slack]
             settled = len(running) == 1 and (round_ > 0 or best > _LONG_CALL)

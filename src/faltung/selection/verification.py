@@ -107,7 +107,7 @@ class Reference:
         if extras.bias is not None:
             value = value + gather(extras.bias, channels)
         scale = gather(extras.scale, channels) if isinstance(extras.scale, Tensor) else extras.scale
-        gain: Tensor | float = abs(scale)
+        gain = scale.abs() if isinstance(scale, Tensor) else abs(scale)
         value = value * scale
         slack = slack * gain + rounding * value.abs()
         summed = zip(extras.sums, extras.sum_scales, strict=True)
