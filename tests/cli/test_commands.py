@@ -45,7 +45,7 @@ def test_every_policy_field_has_a_flag_that_wins_over_its_variable(monkeypatch):
 
 def test_layers_joins_workloads_and_reads_its_own_output():
     printed = call("layers hard ic8oc8iw10ow5kw3 --batch 3").stdout
-    assert printed.splitlines()[-1] == "benchdnn,layer1,1,3,8,8,10,3,1,'-1:-2,1,1,0,0,0"
+    assert printed.splitlines()[-1] == "benchdnn,ic8oc8iw10ow5kw3,1,3,8,8,10,3,1,'-1:-2,1,1,0,0,0"
     assert call("layers -", input=printed).stdout == printed
     (layer,) = call_json("layers ic4oc2iw5kw3 --deconv")
     assert (layer["transposed"], layer["size"], layer["padding"]) == (True, [5], [[0, 0]])

@@ -59,7 +59,7 @@ def _layers(workload: str, source: str, deconv: bool, input_shape: Ints | None) 
     if workload in ("models.csv", "hard.csv"):
         return list(_bundled()[workload.removesuffix(".csv")])
     if benchdnn.is_descriptor(workload):
-        return [benchdnn.parse_descriptor(workload, "benchdnn", "layer1", deconv=deconv)]
+        return [benchdnn.parse_descriptor(workload, "benchdnn", workload, deconv=deconv)]
     if miopen.has_commands(workload):
         return miopen.read_commands(workload, "argument", "miopen")
     if factory := re.fullmatch(r"([\w.]+):([\w.-]+)", workload):
