@@ -36,6 +36,8 @@ COMPILED = [
     ("sm_90", layer("forward", dtype=torch.uint8, epilogue=QUANTISED), "c2-s2-r0-b1-w4"),
     ("sm_90", layer("forward", **HUGE), "c2-s2-r1-b8-w4"),
     ("sm_90", layer("wgrad", **HUGE), "c1-s2-r0-b8-w1-l2-p4"),
+    ("sm_90", layer("forward", (4, 4, 4)), "c1-s1-r0-b1-w4"),  # tuples of one element
+    ("sm_90", layer("wgrad", kernel=1, bias=True), "c1-s1-r0-b1-w1-l1-p0"),
     ("sm_100", layer("dgrad", dtype=torch.float32), "c2-s2-r2-b8-w4"),
     ("sm_100", layer("wgrad", bias=True), "c2-s3-r1-b8-w4-l32-p2"),
 ]

@@ -130,7 +130,8 @@ def _ranked(problem: Problem) -> list[Tile]:
     best: dict[Tile, Tile] = {}
     for tile in sorted(prices, key=prices.__getitem__):
         best.setdefault(replace(tile, programs=0, lanes=0), tile)
-    left, ranked = list(best.values()), []
+    left = list(best.values())
+    ranked: list[Tile] = []
     seen: Counter[object] = Counter()
 
     def traits(tile: Tile) -> list[object]:

@@ -11,10 +11,10 @@ import triton.language as tl
 from faltung.kernels.common import divide, inside, offset_of, program
 from faltung.kernels.depthwise_rows import (
     column_masks,
+    filled_rows,
     load_rows,
     load_words,
     multiply,
-    repeated,
     shifted,
     source_of,
     store_row,
@@ -148,8 +148,8 @@ def depthwise_convolve(
     band = tl.minimum(band_rows, output_size[1] - band_start)
     first_row = band_start // SLIDE.outputs * SLIDE.inputs + SLIDE.first_input
     height = source_size[1]
-    blank = repeated(zero, WALK.strip * WALK.channels)
-    window = repeated(blank, SLIDE.window)
+    blank = filled_rows(zero, SLIDE.outputs, WALK.strip * WALK.channels)
+    window = filled_rows(zero, SLIDE.window, WALK.strip * WALK.channels)
     if RESIDENT:
         weights = _weight_rows(weight, weight_strides[2], zero_points, WALK, WEIGHTS)
         source_plane, found = source_of(plane, 0, source_size[0], DEPTH)
@@ -206,7 +206,7 @@ def depthwise_convolve(
                 origin = (sample, channel, plane, band_start + top + slot, column)
                 line = output + origin[3] * output_strides[3]
                 _write_row(line, window[slot], epilogue, origin, output_size[2], output_masks, WALK)
-        window = shifted(window, repeated(blank, SLIDE.outputs))
+        window = shifted(window, blank, SLIDE.outputs, SLIDE.window)
         first_row += SLIDE.inputs
         top += SLIDE.outputs
 

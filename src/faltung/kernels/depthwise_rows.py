@@ -19,11 +19,14 @@ def _unsigned(dtype, width):
 
 
 @triton.jit
-def repeated(value, COUNT: tl.constexpr):
-    values = ()
-    for _ in tl.static_range(COUNT):
-        values += (value,)
-    return values
+def filled_rows(value, ROWS: tl.constexpr, LENGTH: tl.constexpr):
+    row = ()
+    for _ in tl.static_range(LENGTH):
+        row += (value,)
+    rows = ()
+    for _ in tl.static_range(ROWS):
+        rows += (row,)
+    return rows
 
 
 @triton.jit
@@ -167,9 +170,12 @@ def multiply(totals, left, right, wanted, guards, TERMS: tl.constexpr):
 
 
 @triton.jit
-def shifted(window, rows):
-    """The window without its top rows, and with as many new ones at the bottom."""
+def shifted(window, rows, DROPPED: tl.constexpr, ROWS: tl.constexpr):
+    """The window without its top rows, and with as many new ones at the bottom.
+
+    The counts are spelled out because Triton 3.6 takes calls that differ only in nesting for the same one.
+    """
     moved = ()
-    for i in tl.static_range(len(rows), len(window)):
+    for i in tl.static_range(DROPPED, ROWS):
         moved += (window[i],)
     return moved + rows

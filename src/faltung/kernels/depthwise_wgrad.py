@@ -12,9 +12,9 @@ from faltung.kernels.common import divide, inside, ordered_sum, program
 from faltung.kernels.depthwise import tap_offset
 from faltung.kernels.depthwise_rows import (
     column_masks,
+    filled_rows,
     load_rows,
     multiply,
-    repeated,
     shifted,
     source_of,
     unpack,
@@ -140,8 +140,8 @@ def depthwise_wgrad(
     channel = tl.minimum((block * LANES + thread % LANES) * WALK.channels, filters - WALK.channels)
 
     zero = tl.zeros((THREADS,), tl.float32)
-    totals = repeated(repeated(zero, len(WALK.column_terms.counts)), SLIDE.taps)
-    bias_totals = repeated(zero, WALK.channels)
+    totals = filled_rows(zero, SLIDE.taps, len(WALK.column_terms.counts))
+    bias_totals = filled_rows(zero, 1, WALK.channels)[0]
     job = split
     while job < jobs:
         rest, band_index = divide(job, band_divisors[0])
@@ -171,14 +171,14 @@ def depthwise_wgrad(
         first_row = band_start * HEIGHT.stride + tap_row * HEIGHT.dilation - HEIGHT.padding
         height = tl.where(found, source_size[1], 0)
         top = band * 0 + SLIDE.first_output
-        window = repeated(repeated(zero, WALK.strip * WALK.channels), SLIDE.window)
+        window = filled_rows(zero, SLIDE.window, WALK.strip * WALK.channels)
         ahead = load_rows(inputs, first_row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE)
         gradient_ahead = load_rows(
             outputs, top + NEWEST, band, gradient_strides[3], masks, SLIDE.outputs, OUTPUT
         )
         while top < band:
             rows = _unpack_rows(ahead, dtype, SOURCE)
-            window = shifted(window, _unpack_rows(gradient_ahead, dtype, OUTPUT))
+            window = shifted(window, _unpack_rows(gradient_ahead, dtype, OUTPUT), SLIDE.outputs, SLIDE.window)
             if top + SLIDE.outputs < band:
                 ahead = load_rows(
                     inputs, first_row + ADVANCE, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE
@@ -204,7 +204,7 @@ def depthwise_wgrad(
         _write_sums(
             line, totals[0], block, filters, result_strides[0], result_strides[3], WALK.channels, LANES
         )
-        totals = shifted(totals, (totals[0],))
+        totals = shifted(totals, (totals[0],), 1, SLIDE.taps)
         tap_row += 1
     if bias_result is not None:
         if kernel_part == 0:
