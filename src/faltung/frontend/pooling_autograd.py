@@ -34,7 +34,7 @@ def _differentiable(
                 "Faltung's pools have no forward-mode derivative; torch.nn.functional's do"
             )
 
-    Pool.setup_context, Pool.backward = staticmethod(keep), staticmethod(backward)  # type: ignore[method-assign, assignment]
+    Pool.setup_context, Pool.backward = staticmethod(keep), staticmethod(backward)  # type: ignore[method-assign]
     operator.register_autograd(backward, setup_context=keep)
 
     def call(*arguments: Any) -> Any:
@@ -86,6 +86,6 @@ _max_pool_backward = _differentiable(pooling_ops.max_pool_backward, _keep_indice
 avg_pool = _differentiable(
     pooling_ops.avg_pool, _keep_avg_pool, lambda ctx, dy: _avg_pool_backward(dy, *ctx.arguments)
 )
-_avg_pool_backward = _differentiable(
+_avg_pool_backward: Callable[..., Tensor] = _differentiable(
     pooling_ops.avg_pool_backward, _keep_avg_pool_backward, lambda ctx, ddx: avg_pool(ddx, *ctx.arguments)
 )

@@ -79,7 +79,7 @@ def max_pool(
     """Without an `index_dtype`, the second result is empty."""
     windows = windows_of("max", x.shape[2:], kernel, stride, padding, dilation, ceil_mode)
     y = passes.new_result(x, windows.output_size, channels_last)
-    indices = index_dtype and passes.new_result(x, windows.output_size, channels_last, index_dtype)
+    indices = passes.new_result(x, windows.output_size, channels_last, index_dtype) if index_dtype else None
     passes.write_forward(windows, x, y, indices)
     return y, x.new_empty(0, dtype=torch.int64) if indices is None else indices
 

@@ -1,5 +1,8 @@
 """Input gradients of pooling and reflection padding, gathered in a fixed order with no atomics."""
 
+# Triton grows tuples in place of lists, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -186,35 +189,15 @@ def sparse_max_gradient(
     if UNROLLED:
         for i in tl.static_range(UNROLLED):
             total = _add_neighbour(
-                total,
-                turn + i,
-                dy,
-                dy_strides,
-                indices,
-                index_strides,
-                plane,
-                window,
-                live,
-                winner,
-                tiling,
-                reach,
-            )
+                total, turn + i, dy, dy_strides, indices, index_strides,
+                plane, window, live, winner, tiling, reach,
+            )  # fmt: skip
     else:
         while turn < window_count:
             total = _add_neighbour(
-                total,
-                turn,
-                dy,
-                dy_strides,
-                indices,
-                index_strides,
-                plane,
-                window,
-                live,
-                winner,
-                tiling,
-                reach,
-            )
+                total, turn, dy, dy_strides, indices, index_strides,
+                plane, window, live, winner, tiling, reach,
+            )  # fmt: skip
             turn += 1
     target = dx + offset_of(plane + unflatten(winner, sizes), dx_strides)
     tl.store(target, total.to(dx.dtype.element_ty), inside(winner, volume))
