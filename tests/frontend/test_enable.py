@@ -219,14 +219,19 @@ def test_inductor_accepts_the_strides(layer, passes):
     assert passes() == ["forward"]
 
 
-def test_traced_torchscript(layer, passes):
-    with warnings.catch_warnings(action="ignore"):
-        traced = torch.jit.trace(forward, layer)
-    assert "aten::_convolution" in str(traced.graph)
+@pytest.mark.parametrize("early", [False, True], ids=["enabled after tracing", "enabled before"])
+def test_traced_torchscript(early, layer, passes):
     expected = step(forward, layer)
-    with faltung.enabled():
-        assert_near(step(traced, layer), expected)
-    assert passes() == THREE_PASSES
+    if early:
+        faltung.enable()
+    with warnings.catch_warnings(action="ignore"):
+        traced = torch.jit.trace(forward, layer, check_trace=False)
+        with pytest.raises(NotImplementedError, match=r"torch\.export"):
+            torch.jit.trace(lambda x, w: faltung.conv(x, w), layer[:2])
+    assert [node.kind() for node in traced.graph.nodes() if "aten" in node.kind()] == ["aten::_convolution"]
+    faltung.enable()
+    assert_near(step(traced, layer), expected)
+    assert passes() == ["forward"] * early + THREE_PASSES
 
 
 @pytest.mark.gpu

@@ -57,6 +57,10 @@ def describe_layer(first: Tensor, second: Tensor, policy: Policy | None, *geomet
     """`geometry` is `make_geometry`'s arguments. Either operand can make the results channels-last."""
     layouts = (first.shape, first.stride()), (second.shape, second.stride())
     if not torch.compiler.is_compiling():
+        if torch.jit.is_tracing():
+            raise NotImplementedError(
+                "torch.jit.trace can't record faltung.conv: use torch.export, or trace torch.nn.functional"
+            )
         try:
             return _known_layer(*layouts, policy, *[tuple(v) if type(v) is list else v for v in geometry])
         except TypeError:  # something in them can't be hashed, or is wrong and gets raised again

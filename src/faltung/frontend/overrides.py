@@ -27,6 +27,7 @@ from faltung.problem import ALIGNMENT, PASSES, TensorSpec
 _Ints = Sequence[int]
 _new_tuple = tuple.__new__
 _NO_OTHER_EXTRAS = Extras()[1:]
+_is_tracing = torch._C._is_tracing
 _cudnn_enabled = torch._C._get_cudnn_enabled
 _mkldnn_enabled = torch._C._get_mkldnn_enabled
 
@@ -36,11 +37,20 @@ def _cpu_backend_switches() -> tuple[bool, int]:
     return _mkldnn_enabled(), torch.get_num_threads()
 
 
-def _stock(name: str, *arguments: Any) -> Any:
-    key = "CUDA" if any(isinstance(value, Tensor) and value.is_cuda for value in arguments[:3]) else "CPU"
+@functools.cache
+def _stock_kernel(name: str, on_gpu: bool) -> Callable[..., Any]:
+    key = "CUDA" if on_gpu else "CPU"
     keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+    return functools.partial(stock_kernels()[key][name].call_boxed, keyset)
+
+
+def _call_stock(name: str, first: Tensor, *rest: Any) -> Any:
+    return _stock_kernel(name, first.is_cuda)(first, *rest)
+
+
+def _stock(name: str, *arguments: Any) -> Any:
     with inside_stock:
-        return stock_kernels()[key][name].call_boxed(keyset, *arguments)
+        return _call_stock(name, *arguments)
 
 
 def _broken_demands(policy: Policy, on_gpu: bool) -> list[str]:
@@ -100,8 +110,9 @@ def convolution(
     flags: Flags | None = None,
 ) -> Tensor:
     enabled = state.active
-    if enabled is None:
-        return _stock(
+    if enabled is None or _is_tracing():
+        # On to `_convolution`, which is what the TorchScript tracer records.
+        return _call_stock(
             "convolution", x, w, bias, stride, padding, dilation, transposed, output_padding, groups
         )
     dtype, device = x.dtype, x.get_device()
