@@ -91,9 +91,6 @@ def _table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]
 
 
 def _totals_table(name: str, report: results.Report) -> str:
-    rows = report["rows"]
-    if name.startswith("hard"):
-        rows = [row | {"model": row["name"]} for row in rows]
     lines = [
         [
             model,
@@ -103,8 +100,8 @@ def _totals_table(name: str, report: results.Report) -> str:
             duration(total["floor_us"]) if total["floor_us"] else "",
             _marked(total["ratio"], total["left_out"] > 0),
         ]
-        for rival in report["summaries"]
-        for model, total in results.totals(rows, rival).items()
+        for rival, summary in report["summaries"].items()
+        for model, total in summary["models"].items()
     ]
     return _table(f"{name}: {_title(report)}", ["", "rival", "its time", "Faltung", "floor", "ratio"], lines)
 

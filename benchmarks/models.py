@@ -4,6 +4,7 @@ A rerun into the same folder resumes from its journal.jsonl.
 """
 
 import argparse
+from dataclasses import replace
 from typing import NamedTuple
 
 import common
@@ -46,6 +47,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def layers_of(workload: str, arguments: argparse.Namespace) -> list[Layer]:
     names = arguments.models if workload == "models" and arguments.models else [workload]
     layers = [layer for name in names for layer in load(name)]
+    if workload == "hard":  # its layers are independent, so each has a total of its own
+        layers = [replace(layer, model=layer.name) for layer in layers]
     if arguments.tiny:
         return shrunk([layer for layer in layers if layer.model == layers[0].model][:2], work=2e7)[0]
     return layers

@@ -19,6 +19,7 @@ from faltung.bench.contest import Job
 from faltung.bench.results import Journal, phase_seconds
 from faltung.launch import compiler
 from faltung.selection import ranking
+from faltung.selection.failures import DeviceFault
 from faltung.selection.plan import search_for
 from faltung.selection.trial import running_on
 
@@ -121,6 +122,6 @@ def _is_waiting(key: str, journal: Journal) -> bool:
 
 def _left_after(error: BaseException, jobs: list[Job], journal: Journal) -> list[Job]:
     left = [job for job in jobs if _is_waiting(job.key, journal)]
-    if left and not isinstance(error, schedule.DeviceFault):  # a fault's own job is already recorded
+    if left and not isinstance(error, DeviceFault):  # a fault's own job is already recorded
         journal.add(left.pop(0).key, {"failure": f"its process died: {error!r}"})
     return left

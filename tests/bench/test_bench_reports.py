@@ -82,7 +82,8 @@ def test_shrinking_keeps_each_layers_kind(workload):
             "size",
         }
         assert after.batch <= 8 and after.flops <= before.flops
-    assert sum(layer.flops for layer in small) < 2 * shrinking.MODEL_WORK * len(
+        assert after.kernel != (1024,) or after.output_size[0] >= 1024
+    assert sum(layer.flops for layer in small) < 4 * shrinking.MODEL_WORK * len(
         {each.model for each in small}
     )
 

@@ -15,8 +15,10 @@ from faltung.bench.rivals import Rival, Stock, compiled_sum_relu, stock_at_its_b
 from faltung.bench.schedule import Stopwatch, explain_failure
 from faltung.policy import Policy
 from faltung.problem import Problem
+from faltung.selection.failures import log
 from faltung.selection.operands import Operands, random_operands
 from faltung.selection.timing import time_interleaved
+from faltung.workloads import Layer
 
 GPU_ROUNDS, CPU_ROUNDS = 5, 9
 COMPILED, FUSED_BY_CUDNN = "torch.compile", "cudnn_convolution_add_relu"
@@ -56,15 +58,23 @@ def _rivals(job: Job, problem: Problem, operands: Operands) -> dict[str, Rival]:
     if not contest.post_ops:
         return {"PyTorch": stock.convolution(*operands)}
     rivals = {"eager PyTorch": stock.eager_sum_relu(*operands)}
-    if contest.device.is_gpu:
-        first, second, extras = operands
-        compiled = compiled_sum_relu(job.layer, problem)
-        rivals[COMPILED] = lambda: compiled(first, second, extras.bias, extras.sums[0])
-        if not job.layer.transposed:
-            with contextlib.suppress(RuntimeError):  # cuDNN has no fused plan for some layers
-                fused = stock.cudnn_sum_relu(*operands)
-                fused()
-                rivals[FUSED_BY_CUDNN] = fused
+    return rivals | _fused_rivals(job.layer, problem, operands) if contest.device.is_gpu else rivals
+
+
+def _fused_rivals(layer: Layer, problem: Problem, operands: Operands) -> dict[str, Rival]:
+    first, second, extras = operands
+    try:
+        compiled = compiled_sum_relu(layer, problem)
+        rivals: dict[str, Rival] = {COMPILED: lambda: compiled(first, second, extras.bias, extras.sums[0])}
+        rivals[COMPILED]()
+    except RuntimeError as error:  # such as a machine with no C compiler
+        log.warning("%s has no fused rival, as Inductor failed: %s", layer.name, explain_failure(error))
+        return {}
+    if not layer.transposed:
+        with contextlib.suppress(RuntimeError):  # cuDNN has no fused plan for some layers
+            fused = Stock(layer, problem).cudnn_sum_relu(*operands)
+            fused()
+            rivals[FUSED_BY_CUDNN] = fused
     return rivals
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ Rival = Callable[[], tuple[Tensor, ...]]
 @contextlib.contextmanager
 def stock_at_its_best(tf32: bool) -> Iterator[None]:
     """Faltung is not enabled, and cuDNN searches for its fastest plans, repeatable or not."""
-    cudnn = torch.backends.cudnn
+    cudnn: Any = torch.backends.cudnn
     before = state.enabled_policy(), cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision
     state.set_enabled_policy(None)
     cudnn.benchmark, cudnn.deterministic, cudnn.conv.fp32_precision = True, False, "tf32" if tf32 else "ieee"

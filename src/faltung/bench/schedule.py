@@ -11,15 +11,11 @@ import torch
 
 from faltung.bench.contest import Job
 from faltung.bench.results import Journal
-from faltung.errors import FaltungError
+from faltung.selection.failures import DeviceFault, is_out_of_memory
 
 # Preparation draws ahead by this many jobs for each one that is measured, so the compilers are never idle
 # and the first results come at once.
 PREPARED_PER_JOB = 6
-
-
-class DeviceFault(FaltungError):
-    """The GPU can do nothing more for this process."""
 
 
 class Stopwatch:
@@ -36,7 +32,7 @@ class Stopwatch:
 
 
 def explain_failure(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+    if is_out_of_memory(error):
         return "it is too big for the device's memory"
     return " ".join(f"{type(error).__name__}: {error}".split())[:600]
 

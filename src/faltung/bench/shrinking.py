@@ -25,10 +25,13 @@ def _work(layer: Layer) -> float:
 
 
 def _halved(layer: Layer) -> Layer | None:
-    """The layer with its longest axis halved, as long as the kernel still fits along it."""
+    """The layer with its longest axis halved, as long as the output stays as long as the kernel."""
     for axis in sorted(range(len(layer.size)), key=lambda axis: -layer.size[axis]):
-        window = (layer.kernel[axis] - 1) * layer.dilation[axis] + 1
-        least = window if layer.transposed else window + layer.stride[axis] - sum(layer.padding[axis])
+        kernel, padding = layer.kernel[axis], sum(layer.padding[axis])
+        if layer.transposed:
+            least = kernel + padding
+        else:
+            least = (kernel - 1) * (layer.stride[axis] + layer.dilation[axis]) + 1 - padding
         size = max(layer.size[axis] // 2, least, 4)
         if size < layer.size[axis]:
             return replace(layer, size=(*layer.size[:axis], size, *layer.size[axis + 1 :]))
@@ -45,7 +48,7 @@ def _shrunk_model(layers: list[Layer], work: float) -> list[Layer]:
     total = sum(map(_work, small))
     while total > work and costliest_first:
         _, index = heapq.heappop(costliest_first)
-        if smaller := _halved(small[index]):
+        if _work(small[index]) > work / len(small) and (smaller := _halved(small[index])):
             total -= _work(small[index]) - _work(smaller)
             small[index] = smaller
             heapq.heappush(costliest_first, (-_work(smaller), index))

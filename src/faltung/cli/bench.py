@@ -30,9 +30,9 @@ _file = functools.partial(Option, metavar="FILE", dir_okay=False, show_default=F
 
 @dataclass(frozen=True)
 class OptionalWorkloads(Workloads, OptionGroup):
-    workloads: Annotated[  # type: ignore[assignment]
+    workloads: Annotated[
         list[str] | None, Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP, show_default=False)
-    ] = None
+    ] = None  # type: ignore[assignment]
 
 
 def _with_progress(items: Iterable[Item], total: int | None = None) -> Iterable[Item]:
@@ -68,6 +68,7 @@ def _race(
 ) -> Report:
     from faltung.bench import ceilings, race, schedule
     from faltung.bench.contest import jobs_of, report_of, unfinished
+    from faltung.selection.failures import DeviceFault
 
     jobs = jobs_of(contest, layers, passes)
     left = unfinished(jobs, journal)
@@ -77,7 +78,7 @@ def _race(
     try:
         for _ in _with_progress(schedule.run(left, journal, race.prepare, race.measure), len(left)):
             pass
-    except schedule.DeviceFault as fault:
+    except DeviceFault as fault:
         note(f"Stopped early: {fault}", "red")
     if seconds := phase_seconds(journal.records.get(job.key, {}) for job in left):
         note(f"Wall time: {seconds}.", "dim")
