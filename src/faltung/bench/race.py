@@ -20,7 +20,8 @@ from faltung.selection.operands import Operands, random_operands
 from faltung.selection.timing import time_interleaved
 from faltung.workloads import Layer
 
-GPU_ROUNDS, CPU_ROUNDS = 5, 9
+GPU_ROUNDS, CPU_ROUNDS, SLOW_CPU_ROUNDS = 5, 9, 2
+SLOW_CALL_SECONDS = 0.1
 COMPILED, FUSED_BY_CUDNN = "torch.compile", "cudnn_convolution_add_relu"
 
 
@@ -122,7 +123,8 @@ def measure(job: Job, watch: Stopwatch) -> Measurement:
         field = _Field(problem, operands, checker, watch)
         ours = field.enter(contest.policy)
         variants = {name: field.try_to_enter(policy) for name, policy in contest.variants}
-        rounds = GPU_ROUNDS if problem.device.is_gpu else CPU_ROUNDS
+        is_slow = watch.seconds["rivals' search"] > SLOW_CALL_SECONDS
+        rounds = GPU_ROUNDS if problem.device.is_gpu else SLOW_CPU_ROUNDS if is_slow else CPU_ROUNDS
         with watch("timing"):
             timings = time_interleaved([*field.calls.values(), *rivals.values()], problem.device, rounds)
     times = {name: round(us, 2) for name, us in zip([*field.calls, *rivals], timings, strict=True)}
