@@ -91,6 +91,23 @@ def test_pointwise_channels_first_in_place(kind, size):
     check_id(problem, "64x32x32-w4-s3")
 
 
+@pytest.mark.parametrize(
+    ("kind", "stride", "details"),
+    [("forward", 1, "band2-resident2"), ("dgrad", 2, "resident9"), ("dgrad", 2, "resident1-copy.xwy")],
+)
+def test_resident_weights(kind, stride, details):
+    problem = make_problem(
+        kind, (18, 20), 3, channels=8, filters=8, stride=stride, padding=1, dtype=torch.float16, bias=True,
+        layout="first" if "copy" in details else "last",
+    )  # fmt: skip
+    check_id(problem, f"64x16x32-w4-s3-{details}")
+
+
+def test_a_narrow_pointwise_gradient_that_llvms_vectoriser_miscompiled():
+    problem = make_problem("dgrad", (12, 12), 1, channels=16, filters=96, dtype=torch.bfloat16)
+    check_id(problem, "128x16x32-w4-s4")
+
+
 @pytest.mark.parametrize("kind", PASSES)
 def test_wide_offsets(kind):
     problem = make_problem(kind, (6, 9), 3, stride=(2, 1), padding=1, groups=2, flip=True, bias=True)
@@ -167,7 +184,7 @@ def test_a_nan_stays_in_its_receptive_field_unless_the_candidate_says_otherwise(
         "48x64x64-w4-s3",
         "64x64x64-w4-s3-band2",
         "64x64x64-w4-s3-pack2",
-        "64x64x64-w4-s3-copy.y",
+        "64x64x64-w4-s3-split8",
     ],
 )
 def test_ids_that_cannot_serve_are_refused(details):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from faltung.kernels.common import offset_of
+from faltung.kernels.common import INTERPRETED, offset_of
 
 
 class EpilogueArgument(NamedTuple):
@@ -50,21 +50,37 @@ def _activate(value, NAME: tl.constexpr, ALPHA: tl.constexpr):
 
 
 @triton.jit
-def _quantise(value, zero_point, dtype: tl.constexpr):
-    """Round half to even, move by the zero point and saturate. NaN becomes the zero point."""
-    value = tl.where(value == value, value, 0.0)
-    if dtype == tl.int32:
-        # Floats from 2**23 on are whole; adding that much to a smaller one rounds it.
-        shift = tl.where(value < 0, -8388608.0, 8388608.0)
-        value = tl.where(tl.abs(value) < 8388608.0, (value + shift) - shift, value)
-        whole = tl.minimum(tl.maximum(value, -8589934592.0), 8589934592.0).to(tl.int64)
+def _round(value):
+    """To int32: half to even, saturated, and 0 for NaN."""
+    if INTERPRETED:
+        value = tl.minimum(
+            tl.maximum(tl.where(value == value, value, 0.0).to(tl.float64), -(2.0**31)), 2.0**31 - 1
+        )
+        whole = ((value + 1.5 * 2.0**52) - 1.5 * 2.0**52).to(tl.int32)  # doubles that large are whole
     else:
-        # Adding 1.5 * 2**23 leaves the rounded number in the low bits.
-        shifted = tl.minimum(tl.maximum(value, -1024.0), 1024.0) + 12582912.0
-        whole = shifted.to(tl.int32, bitcast=True) - 0x4B400000
+        whole = tl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,r", [value], tl.int32, True, 1)
+    return whole
+
+
+@triton.jit
+def _saturate(whole, zero_point, dtype: tl.constexpr):
+    LEAST: tl.constexpr = dtype.get_int_min_value()
+    MOST: tl.constexpr = dtype.get_int_max_value()
     if zero_point is not None:
-        whole += zero_point
-    return tl.minimum(tl.maximum(whole, dtype.get_int_min_value()), dtype.get_int_max_value()).to(dtype)
+        if dtype == tl.int32:
+            whole = whole.to(tl.int64)
+        whole = tl.minimum(
+            tl.maximum(whole, LEAST - zero_point.to(whole.dtype)), MOST - zero_point.to(whole.dtype)
+        )
+        result = (whole + zero_point).to(dtype)
+    elif INTERPRETED or dtype != tl.int8 or whole.numel < 1024:
+        result = tl.minimum(tl.maximum(whole, LEAST), MOST).to(dtype)
+    else:  # four at a time, or this would cost more than the sums of a pointwise layer
+        PACK: tl.constexpr = (
+            "{ .reg .b32 t; cvt.pack.sat.s8.s32.b32 t, $4, $3, 0; cvt.pack.sat.s8.s32.b32 $0, $2, $1, t; }"
+        )
+        result = tl.inline_asm_elementwise(PACK, "=r,r,r,r,r", [whole], tl.int8, True, 4)
+    return result
 
 
 @triton.jit
@@ -102,11 +118,8 @@ def finish(total, epilogue, coordinates, channel_mask, mask, dtype: tl.constexpr
         total = _apply_step(total.to(tl.float32), epilogue.steps[i], coordinates, mask)
     if dtype.is_floating():
         result = total.to(tl.float32).to(dtype)
-    elif dtype == tl.int32 and total.dtype == tl.int32:
-        result = total
-        if epilogue.output_zero_point is not None:
-            moved = total.to(tl.int64) + epilogue.output_zero_point
-            result = tl.minimum(tl.maximum(moved, -2147483648), 2147483647).to(tl.int32)
+    elif total.dtype == tl.int32:
+        result = _saturate(total, epilogue.output_zero_point, dtype)
     else:
-        result = _quantise(total.to(tl.float32), epilogue.output_zero_point, dtype)
+        result = _saturate(_round(total), epilogue.output_zero_point, dtype)
     return result

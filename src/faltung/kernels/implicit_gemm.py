@@ -5,9 +5,12 @@ things change that mapping:
 
 - Phases. A strided input gradient is one dense convolution for each remainder of the position by the stride,
   over the taps that reach it. Each program takes one phase.
-- Bands. BAND neighbours along the last axis share a row and sit side by side in the columns, so a loaded
+- Bands. Neighbours along the last axis share a row and sit side by side in the columns, so a loaded
   tile feeds several taps. The weights become a band matrix.
 - Packs. Several small groups share a tile. The weights become block diagonal.
+
+Where a column tile's weights fit in shared memory they can be resident: a program loads them once, and then
+streams many row tiles past them.
 
 Where nothing is known to be contiguous, Triton lays threads along a tile's last axis. So tiles are built
 with the axis that is adjacent in memory last, and transposed afterwards.
@@ -26,7 +29,7 @@ from faltung.kernels.ranges import add_index, add_range, in_range, index_word, r
 class Axis(NamedTuple):
     """Row q and tap j read the source at `origin + q * step + j * dilation`."""
 
-    rows: Any  # a divisor; on the last axis it counts runs of SOURCE_RUN
+    rows: Any  # a divisor; on the last axis it counts runs of `source_run`
     taps: Any  # a divisor: the taps of the fullest phase, with those that a band adds
     fewer_taps: Any  # a divisor: the taps of the other phases
     kernel: Any
@@ -62,6 +65,35 @@ class Channels(NamedTuple):
     group_run: Any  # this many neighbours in a tile share a group
 
 
+class Form(NamedTuple):
+    """All compiled in."""
+
+    rank: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    band: Any
+    resident_steps: Any  # the whole depth in tiles, where the weights are resident; else 0
+    channel_run: Any  # this many neighbours in the depth share a tap
+    source_run: Any  # this many neighbouring rows are adjacent in the source
+    target_run: Any  # the same for the target; 0 where its spatial axes don't flatten into one
+    source_row_axis: Any  # 1 where positions, rather than channels, are adjacent in memory
+    target_row_axis: Any
+    weight_depth_axis: Any
+    columns_are_filters: Any
+    tf32: Any
+    wide: Any
+
+
+class Layout(NamedTuple):
+    rows: Any
+    sample_stride: Any
+    guards: Any
+    channel_runs: Any  # a divisor: the runs that one tap takes in the depth
+    plane_runs: Any  # a divisor, and the number of positions, for a target whose axes flatten
+    target_pixels: Any
+
+
 @triton.jit
 def _taps_of_phase(phase, axis, phases, WIDE: tl.constexpr):
     """How many taps reach this phase, their divisor, where the first reads, and where its weight is."""
@@ -78,17 +110,17 @@ def _taps_of_phase(phase, axis, phases, WIDE: tl.constexpr):
 
 
 @triton.jit
-def _locate(row, axes, RANK: tl.constexpr, BAND: tl.constexpr, RUN: tl.constexpr):
+def _locate(row, axes, form):
     """A row's sample and its position on each axis; with bands, those of its first member."""
-    sample, position = divide_runs(row, axes[RANK - 1].rows, RUN)
-    if BAND > 1:
-        if axes[RANK - 1].spacing is None:
-            position *= BAND
+    sample, position = divide_runs(row, axes[form.rank - 1].rows, form.source_run)
+    if form.band > 1:
+        if axes[form.rank - 1].spacing is None:
+            position *= form.band
         else:
-            block, within = divide(position, axes[RANK - 1].spacing)
-            position = block * BAND * axes[RANK - 1].dilation + within
+            block, within = divide(position, axes[form.rank - 1].spacing)
+            position = block * form.band * axes[form.rank - 1].dilation + within
     positions = (position,)
-    for i in tl.static_range(RANK - 2, -1, -1):
+    for i in tl.static_range(form.rank - 2, -1, -1):
         sample, position = divide(sample, axes[i].rows)
         positions = (position,) + positions
     return sample, positions
@@ -124,6 +156,139 @@ def _weight_channels(start, lane, side, SPAN: tl.constexpr, ARE_FILTERS: tl.cons
 
 
 @triton.jit
+def _source_rows(source, tile, origins, axes, layout, form):
+    """Where each row starts in the source, and which of its taps lie inside."""
+    row = tile * form.rows + tl.arange(0, form.rows)
+    sample, positions = _locate(row, axes, form)
+    offset = sample * layout.sample_stride
+    ranges = range_word(row < layout.rows, layout.guards)
+    for i in tl.static_range(form.rank):
+        start = positions[i] * axes[i].step
+        if not axes[i].pointwise:
+            start += origins[i]
+            first, end = _taps_before(-start, axes[i]), _taps_before(axes[i].source_size - start, axes[i])
+            ranges = add_range(ranges, first, end, axes[i].field)
+        offset += start * axes[i].source_stride
+    return source + along(offset, form.source_row_axis), along(ranges, form.source_row_axis)
+
+
+@triton.jit
+def _weight_columns(weight, first_channel, channels, axes, layout, form):
+    """Where each column starts in the weights, which taps it has, and its group."""
+    WIDTH: tl.constexpr = form.columns // form.band
+    AXIS: tl.constexpr = 1 - form.weight_depth_axis
+    column = tl.arange(0, form.columns)
+    group, offset = _weight_channels(
+        first_channel, column, channels, WIDTH, form.columns_are_filters, form.wide
+    )
+    ranges = range_word(first_channel + column % WIDTH < channels.size, layout.guards)
+    for i in tl.static_range(form.rank):
+        if form.band > 1 and i == form.rank - 1:
+            shift = column // WIDTH * axes[i].step
+            offset -= widen(shift, form.wide) * axes[i].tap_stride
+            ranges = add_range(ranges, shift, shift + axes[i].kernel, axes[i].field)
+        elif not axes[i].pointwise:
+            ranges = add_range(ranges, 0, axes[i].kernel, axes[i].field)
+    return weight + along(offset, AXIS), along(ranges, AXIS), along(group, AXIS)
+
+
+@triton.jit
+def _depth_tile(step, runs, taps_of, channels, axes, layout, form):
+    """One tile of the depth: its taps as an index word, its offsets in the source and weights, its group."""
+    RUN: tl.constexpr = form.channel_run
+    lane = tl.arange(0, form.depth)
+    if form.depth == RUN:
+        run = step + tl.zeros((), tl.int32)
+    else:
+        run = step * (form.depth // RUN) + lane // RUN
+    tap_index, run_of_tap = divide(run, layout.channel_runs)
+    channel = run_of_tap * RUN + lane % RUN
+    wanted = channel < channels.size
+    if form.depth != RUN or form.resident_steps > 0:
+        wanted &= run < runs
+    indices = index_word(wanted, layout.guards)
+    source_offset = widen(channel, form.wide) * channels.stride
+    group, weight_offset = _weight_channels(
+        run_of_tap * RUN, lane, channels, RUN, not form.columns_are_filters, form.wide
+    )
+    for i in tl.static_range(form.rank - 1, -1, -1):
+        if not axes[i].pointwise:
+            if i == 0:
+                tap = tap_index
+            else:
+                tap_index, tap = divide(tap_index, taps_of[i])
+            indices = add_index(indices, tap, axes[i].field)
+            source_offset += widen(tap, form.wide) * axes[i].dilation * axes[i].source_stride
+            weight_offset += widen(tap, form.wide) * axes[i].tap_stride
+    return indices, source_offset, weight_offset, group
+
+
+@triton.jit
+def _load_source(rows, depth, zero_point, layout, form):
+    AXIS: tl.constexpr = 1 - form.source_row_axis
+    mask = in_range(rows[1], along(depth[0], AXIS), layout.guards)
+    tile = tl.load(rows[0] + along(depth[1], AXIS), mask=mask, other=0 if zero_point is None else zero_point)
+    return _signed(tl.trans(tile) if AXIS == 0 else tile)
+
+
+@triton.jit
+def _load_weights(columns, depth, channels, layout, form):
+    AXIS: tl.constexpr = form.weight_depth_axis
+    mask = in_range(columns[1], along(depth[0], AXIS), layout.guards)
+    if channels.per_group is not None:
+        mask &= along(depth[3], AXIS) == columns[2]
+    tile = tl.load(columns[0] + along(depth[2], AXIS), mask=mask, other=0)
+    return _signed(tl.trans(tile) if AXIS == 1 else tile)
+
+
+@triton.jit
+def _multiply(left, right, total, source_shift, weight_shift, form):
+    """Add (left - p)(right - q) = left right - p right - (left - p) q. Padding was loaded as p."""
+    total = dot(left, right, total, form.tf32)
+    if source_shift is not None:
+        total -= source_shift * tl.sum(right.to(tl.int32), 0)[None, :]
+    if weight_shift is not None:
+        row_sums = tl.sum(left.to(tl.int32), 1)
+        if source_shift is not None:
+            row_sums -= source_shift * form.depth
+        total -= row_sums[:, None] * weight_shift[None, :]
+    return total
+
+
+@triton.jit
+def _store(
+    total, target, tile, channel, channel_mask, phase_of, epilogue, strides, axes, phases, layout, form
+):
+    AXIS: tl.constexpr = form.target_row_axis
+    PIXELS: tl.constexpr = form.rows * form.band
+    total = tl.reshape(total, (PIXELS, form.columns // form.band))
+    pixel = tile * PIXELS + tl.arange(0, PIXELS)
+    if form.target_run > 0:
+        sample, position = divide_runs(pixel, layout.plane_runs, form.target_run)
+        mask = pixel < layout.target_pixels
+        place = (along(position, AXIS),)
+    else:
+        sample, positions = _locate(pixel // form.band, axes, form)
+        mask = pixel // form.band < layout.rows
+        place = ()
+        for i in tl.static_range(form.rank):
+            position = positions[i]
+            if form.band > 1 and i == form.rank - 1:
+                position += pixel % form.band * axes[i].dilation
+            if phases[i].number > 1:
+                position = position * phases[i].number + phase_of[i]
+            mask &= position < axes[i].target_size
+            place += (along(position, AXIS),)
+    if AXIS == 1:
+        total = tl.trans(total)
+    coordinates = (along(sample, AXIS), along(channel, 1 - AXIS)) + place
+    channel_mask = along(channel_mask, 1 - AXIS)
+    mask = along(mask, AXIS) & channel_mask
+    result = finish(total, epilogue, coordinates, channel_mask, mask, target.dtype.element_ty)
+    tl.store(target + offset_of(coordinates, strides), result, mask=mask)
+
+
+@triton.jit
 def convolve(
     source,
     weight,
@@ -136,176 +301,84 @@ def convolve(
     phases,
     source_channels,
     target_channels,
-    sample_stride,
     target_strides,
     weight_origin,
     pack_stride,
-    rows,
     column_tiles,
     packs,
-    channel_runs,
-    guards,
-    plane_runs,
-    target_pixels,
-    RANK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BAND: tl.constexpr,
-    CHANNEL_RUN: tl.constexpr,  # this many neighbours in the depth share a tap
-    SOURCE_RUN: tl.constexpr,  # this many neighbouring rows are adjacent in the source
-    TARGET_RUN: tl.constexpr,  # the same for the target; 0 where its spatial axes don't flatten into one
-    SOURCE_ROW_AXIS: tl.constexpr,  # 1 where positions, rather than channels, are adjacent in memory
-    TARGET_ROW_AXIS: tl.constexpr,
-    WEIGHT_DEPTH_AXIS: tl.constexpr,
-    FORWARD: tl.constexpr,
-    TF32: tl.constexpr,
-    WIDE: tl.constexpr,
+    row_tiles,
+    row_programs,
+    layout,
+    form,
 ):
     tile, column_tile = divide(tl.program_id(0), column_tiles)
     tile, pack = divide(tile, packs)
-    pack = widen(pack, WIDE)
+    pack = widen(pack, form.wide)
+    source += pack * source_channels.size * source_channels.stride
     weight += pack * pack_stride + weight_origin
-    phase_of, taps_of, origin_of = (), (), ()
-    runs = channel_runs[0]
-    for i in tl.static_range(RANK):
+    phase_of, taps_of, origins = (), (), ()
+    runs = layout.channel_runs[0]
+    for i in tl.static_range(form.rank):
         if phases[i].number == 1:
             phase_of += (0,)
             taps_of += (axes[i].taps,)
-            origin_of += (axes[i].origin,)
+            origins += (axes[i].origin,)
             runs *= axes[i].taps[0]
         else:
             phase = tile % phases[i].number
             tile //= phases[i].number
-            count, taps, origin, first_weight = _taps_of_phase(phase, axes[i], phases[i], WIDE)
+            count, taps, origin, first_weight = _taps_of_phase(phase, axes[i], phases[i], form.wide)
             phase_of += (phase,)
             taps_of += (taps,)
-            origin_of += (origin,)
+            origins += (origin,)
             runs *= count
             weight += first_weight
-    tile = widen(tile, WIDE)
 
-    row = tile * ROWS + tl.arange(0, ROWS)
-    sample, positions = _locate(row, axes, RANK, BAND, SOURCE_RUN)
-    row_offset = sample * sample_stride + pack * source_channels.size * source_channels.stride
-    row_ranges = range_word(row < rows, guards)
-    for i in tl.static_range(RANK):
-        start = positions[i] * axes[i].step
-        if not axes[i].pointwise:
-            start += origin_of[i]
-            first, end = _taps_before(-start, axes[i]), _taps_before(axes[i].source_size - start, axes[i])
-            row_ranges = add_range(row_ranges, first, end, axes[i].field)
-        row_offset += start * axes[i].source_stride
-    source_rows = source + along(row_offset, SOURCE_ROW_AXIS)
-    row_ranges = along(row_ranges, SOURCE_ROW_AXIS)
-
-    WIDTH: tl.constexpr = COLUMNS // BAND
-    column = tl.arange(0, COLUMNS)
-    column_group, column_offset = _weight_channels(
-        column_tile * WIDTH, column, target_channels, WIDTH, FORWARD, WIDE
-    )
-    column_ranges = range_word(column_tile * WIDTH + column % WIDTH < target_channels.size, guards)
-    for i in tl.static_range(RANK):
-        if BAND > 1 and i == RANK - 1:
-            shift = column // WIDTH * axes[i].step
-            column_offset -= widen(shift, WIDE) * axes[i].tap_stride
-            column_ranges = add_range(column_ranges, shift, shift + axes[i].kernel, axes[i].field)
-        elif not axes[i].pointwise:
-            column_ranges = add_range(column_ranges, 0, axes[i].kernel, axes[i].field)
-    weight_columns = weight + along(column_offset, 1 - WEIGHT_DEPTH_AXIS)
-    column_ranges = along(column_ranges, 1 - WEIGHT_DEPTH_AXIS)
-
-    INTEGER: tl.constexpr = source.dtype.element_ty.is_int()
-    SOURCE_MOVED: tl.constexpr = source_zero is not None or source.dtype.element_ty == tl.uint8
-    WEIGHT_MOVED: tl.constexpr = (
-        weight_zero is not None or weight_zeros is not None
-    ) or weight.dtype.element_ty == tl.uint8
-    total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
-    row_sums, column_sums = tl.zeros((ROWS,), tl.int32), tl.zeros((COLUMNS,), tl.int32)
-    steps = tl.cdiv(runs, DEPTH // CHANNEL_RUN)
-    lane = tl.arange(0, DEPTH)
-    for step in range(steps):
-        if CHANNEL_RUN == DEPTH:
-            run = step + tl.zeros((), tl.int32)
-        else:
-            run = step * (DEPTH // CHANNEL_RUN) + lane // CHANNEL_RUN
-        tap_index, run_of_tap = divide(run, channel_runs)
-        channel = run_of_tap * CHANNEL_RUN + lane % CHANNEL_RUN
-        wanted = channel < source_channels.size
-        if CHANNEL_RUN != DEPTH:
-            wanted &= run < runs
-        indices = index_word(wanted, guards)
-        source_offset = widen(channel, WIDE) * source_channels.stride
-        group, weight_offset = _weight_channels(
-            run_of_tap * CHANNEL_RUN, lane, source_channels, CHANNEL_RUN, not FORWARD, WIDE
-        )
-        for i in tl.static_range(RANK - 1, -1, -1):
-            if not axes[i].pointwise:
-                if i == 0:
-                    tap = tap_index
-                else:
-                    tap_index, tap = divide(tap_index, taps_of[i])
-                indices = add_index(indices, tap, axes[i].field)
-                source_offset += widen(tap, WIDE) * axes[i].dilation * axes[i].source_stride
-                weight_offset += widen(tap, WIDE) * axes[i].tap_stride
-        source_mask = in_range(row_ranges, along(indices, 1 - SOURCE_ROW_AXIS), guards)
-        weight_mask = in_range(column_ranges, along(indices, WEIGHT_DEPTH_AXIS), guards)
-        if source_channels.per_group is not None:
-            weight_mask &= along(group, WEIGHT_DEPTH_AXIS) == along(column_group, 1 - WEIGHT_DEPTH_AXIS)
-        left = tl.load(
-            source_rows + along(source_offset, 1 - SOURCE_ROW_AXIS),
-            mask=source_mask,
-            other=0 if source_zero is None else source_zero,
-        )
-        right = tl.load(weight_columns + along(weight_offset, WEIGHT_DEPTH_AXIS), mask=weight_mask, other=0)
-        left, right = _signed(left), _signed(right)
-        if SOURCE_ROW_AXIS == 1:
-            left = tl.trans(left)
-        if WEIGHT_DEPTH_AXIS == 1:
-            right = tl.trans(right)
-        total = dot(left, right, total, TF32)
-        if WEIGHT_MOVED:
-            row_sums += tl.sum(left.to(tl.int32), 1)
-        if SOURCE_MOVED:
-            column_sums += tl.sum(right.to(tl.int32), 0)
-
+    WIDTH: tl.constexpr = form.columns // form.band
+    columns = _weight_columns(weight, column_tile * WIDTH, target_channels, axes, layout, form)
     channel = column_tile * WIDTH + tl.arange(0, WIDTH)
     channel_mask = channel < target_channels.size
     channel += pack * target_channels.size
-    if SOURCE_MOVED or WEIGHT_MOVED:
-        # Sum of (a - p)(b - q) = sum of ab - p * sum of b - q * sum of (a - p). Padding was loaded as p.
-        p = tl.full((), -128 if source.dtype.element_ty == tl.uint8 else 0, tl.int32)
-        q = tl.full((COLUMNS,), -128 if weight.dtype.element_ty == tl.uint8 else 0, tl.int32)
-        if source_zero is not None:
-            p += source_zero
-        if weight_zero is not None:
-            q += weight_zero
-        if weight_zeros is not None:
-            q += tl.load(weight_zeros + channel, mask=channel_mask, other=0)
-        total -= p * column_sums[None, :] + q[None, :] * (row_sums - p * steps * DEPTH)[:, None]
 
-    total = tl.reshape(total, (ROWS * BAND, WIDTH))
-    pixel = tile * (ROWS * BAND) + tl.arange(0, ROWS * BAND)
-    if TARGET_RUN > 0:
-        sample, position = divide_runs(pixel, plane_runs, TARGET_RUN)
-        mask = pixel < target_pixels
-        place = (along(position, TARGET_ROW_AXIS),)
+    # Zero points, as they stand after `_signed`.
+    source_shift, weight_shift = None, None
+    if source_zero is not None or source.dtype.element_ty == tl.uint8:
+        source_shift = tl.full((), -128 if source.dtype.element_ty == tl.uint8 else 0, tl.int32)
+        if source_zero is not None:
+            source_shift += source_zero
+    if (weight_zero is not None or weight_zeros is not None) or weight.dtype.element_ty == tl.uint8:
+        weight_shift = tl.full((form.columns,), -128 if weight.dtype.element_ty == tl.uint8 else 0, tl.int32)
+        if weight_zero is not None:
+            weight_shift += weight_zero
+        if weight_zeros is not None:
+            weight_shift += tl.load(weight_zeros + channel, mask=channel_mask, other=0)
+
+    SUM: tl.constexpr = tl.int32 if source.dtype.element_ty.is_int() else tl.float32
+    if form.resident_steps == 0:
+        tile = widen(tile, form.wide)
+        rows = _source_rows(source, tile, origins, axes, layout, form)
+        total = tl.zeros((form.rows, form.columns), SUM)
+        for step in range(tl.cdiv(runs, form.depth // form.channel_run)):
+            depth = _depth_tile(step, runs, taps_of, source_channels, axes, layout, form)
+            left = _load_source(rows, depth, source_zero, layout, form)
+            right = _load_weights(columns, depth, source_channels, layout, form)
+            total = _multiply(left, right, total, source_shift, weight_shift, form)
+        _store(
+            total, target, tile, channel, channel_mask, phase_of, epilogue, target_strides, axes, phases, layout, form
+        )  # fmt: skip
     else:
-        sample, positions = _locate(pixel // BAND, axes, RANK, BAND, SOURCE_RUN)
-        mask = pixel // BAND < rows
-        place = ()
-        for i in tl.static_range(RANK):
-            position = positions[i]
-            if BAND > 1 and i == RANK - 1:
-                position += pixel % BAND * axes[i].dilation
-            if phases[i].number > 1:
-                position = position * phases[i].number + phase_of[i]
-            mask &= position < axes[i].target_size
-            place += (along(position, TARGET_ROW_AXIS),)
-    if TARGET_ROW_AXIS == 1:
-        total = tl.trans(total)
-    coordinates = (along(sample, TARGET_ROW_AXIS), along(channel, 1 - TARGET_ROW_AXIS)) + place
-    channel_mask = along(channel_mask, 1 - TARGET_ROW_AXIS)
-    mask = along(mask, TARGET_ROW_AXIS) & channel_mask
-    result = finish(total, epilogue, coordinates, channel_mask, mask, target.dtype.element_ty)
-    tl.store(target + offset_of(coordinates, target_strides), result, mask=mask)
+        depths, weights = (), ()
+        for j in tl.static_range(form.resident_steps):
+            depths += (_depth_tile(j, runs, taps_of, source_channels, axes, layout, form),)
+            weights += (_load_weights(columns, depths[j], source_channels, layout, form),)
+        for turn in range(tile, row_tiles, row_programs):
+            row_tile = widen(turn + tl.zeros((), tl.int32), form.wide)
+            rows = _source_rows(source, row_tile, origins, axes, layout, form)
+            total = tl.zeros((form.rows, form.columns), SUM)
+            for k in tl.static_range(form.resident_steps):
+                left = _load_source(rows, depths[k], source_zero, layout, form)
+                total = _multiply(left, weights[k], total, source_shift, weight_shift, form)
+            _store(
+                total, target, row_tile, channel, channel_mask, phase_of, epilogue, target_strides, axes, phases,
+                layout, form,
+            )  # fmt: skip

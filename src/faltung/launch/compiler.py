@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 import pickle
 import queue
@@ -29,6 +30,8 @@ def _start_worker() -> subprocess.Popen[bytes]:
         [sys.executable, "-P", "-c", "from faltung.launch.worker import serve; serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        # A failed compilation prints pages of intermediate code.
+        stderr=None if logging.getLogger("faltung").isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,
         env=environment,
         start_new_session=True,
     )

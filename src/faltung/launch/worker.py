@@ -32,7 +32,29 @@ class Binary(NamedTuple):
     shared_memory: int
 
 
-def compile_kernel(request: Request) -> Any:
+def _optimise_for_a_gpu() -> None:
+    """Tell LLVM's optimiser its target, which Triton leaves out.
+
+    Without one it packs index arithmetic into vectors, and Triton 3.6 miscompiles some of those.
+    """
+    from triton._C.libtriton import ir, llvm
+
+    translate, optimise = llvm.to_module, llvm.optimize_module
+
+    def translate_with_target(module: Any, context: Any) -> Any:
+        module.set_attr(
+            "llvm.target_triple", ir.builder(module.context).get_string_attr("nvptx64-nvidia-cuda")
+        )
+        return translate(module, context)
+
+    llvm.to_module = translate_with_target
+    # The oldest GPU that the kernels serve. Code generation still gets the real one.
+    llvm.optimize_module = lambda module, level, **options: optimise(
+        module, level, "sm_80", "", [], True, **options
+    )
+
+
+def _compile(request: Request) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -47,7 +69,7 @@ def compile_kernel(request: Request) -> Any:
 
 def _answer(request: Request) -> Binary | str:
     try:
-        compiled = compile_kernel(request)
+        compiled = _compile(request)
     except Exception as error:
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:
@@ -60,6 +82,7 @@ def _answer(request: Request) -> Binary | str:
 
 
 def serve() -> None:
+    _optimise_for_a_gpu()
     # The compiler prints to standard output, so answers take a descriptor of their own.
     with os.fdopen(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)

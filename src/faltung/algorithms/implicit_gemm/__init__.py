@@ -68,8 +68,6 @@ class ImplicitGemm:
         config = Config.parse(candidate_id)
         if problem.groups % config.pack:
             raise Unsupported(f"{problem.groups} groups don't divide into packs of {config.pack}")
-        if not set(config.copies) <= set({"forward": "xw", "dgrad": "wy", "wgrad": "xy"}[problem.kind]):
-            raise Unsupported(f"copy.{config.copies} names the result of {problem.kind}")
         (wgrad if problem.kind == "wgrad" else convolve).check(problem, config)
         return _describe(problem, config)
 

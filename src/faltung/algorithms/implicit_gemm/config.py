@@ -10,7 +10,8 @@ from faltung.algorithms.base import Unsupported
 NAME = "implicit_gemm"
 _ID = re.compile(
     NAME + r":(?P<rows>\d+)x(?P<columns>\d+)x(?P<depth>\d+)-w(?P<warps>\d+)-s(?P<stages>\d+)"
-    r"(-band(?P<band>\d+))?(-pack(?P<pack>\d+))?(-split(?P<split>\d+))?(-copy\.(?P<copies>x?w?y?))?"
+    r"(-band(?P<band>\d+))?(-pack(?P<pack>\d+))?(-split(?P<split>\d+))?"
+    r"(-resident(?P<resident>\d+))?(-copy\.(?P<copies>x?w?y?))?"
 )
 
 
@@ -24,13 +25,17 @@ class Config:
     band: int = 1  # positions (in wgrad, taps) of the last axis that sit side by side in the columns
     pack: int = 1  # groups in a tile
     split: int = 0  # wgrad splits its sum until about this many programs run; 0 needs no workspace
-    copies: str = ""  # the operands that are first copied to the layout that the kernel reads best
+    resident: int = 0  # about this many programs keep their weights in shared memory; 0 for one a tile
+    copies: str = ""  # the tensors that the kernel sees as copies, in the layout that suits it
 
     @property
     def id(self) -> str:
         parts = [f"{NAME}:{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}"]
         parts += [f"band{self.band}"] * (self.band > 1) + [f"pack{self.pack}"] * (self.pack > 1)
-        parts += [f"split{self.split}"] * (self.split > 0) + [f"copy.{self.copies}"] * bool(self.copies)
+        parts += [f"split{self.split}"] * (self.split > 0) + [f"resident{self.resident}"] * (
+            self.resident > 0
+        )
+        parts += [f"copy.{self.copies}"] * bool(self.copies)
         return "-".join(parts)
 
     @classmethod

@@ -36,6 +36,8 @@ from faltung.launch.arguments import (
 from faltung.launch.kernel import Launch
 from faltung.problem import Problem, TensorSpec
 
+MOST_RESIDENT_STEPS = 9
+
 
 class Walk(NamedTuple):
     """One axis as a dense convolution from the source to one phase of the target."""
@@ -90,23 +92,49 @@ def channel_pitch(source: TensorSpec, channels: int, taps: int, depth: int) -> i
     return whole if taps == 1 or whole <= tolerated * channels else channels
 
 
+class Tiling:
+    """How one configuration covers a collapsed problem."""
+
+    def __init__(self, problem: Problem, config: Config) -> None:
+        self.walks = walks_of(problem)
+        self.walks[-1] = banded(self.walks[-1], config.band)
+        self.source_channels, self.target_channels = (width * config.pack for width in group_widths(problem))
+        self.taps = math.prod(walk.taps for walk in self.walks)
+        self.pitch = channel_pitch(problem.first, self.source_channels, self.taps, config.depth)
+        self.steps = cdiv(self.taps * self.pitch, config.depth)
+        self.rows = problem.batch * math.prod(walk.rows for walk in self.walks)
+        self.row_tiles = cdiv(self.rows, config.rows)
+        self.column_tiles = cdiv(self.target_channels, config.columns // config.band)
+        self.packs = problem.groups // config.pack
+        self.phases = math.prod(walk.phases for walk in self.walks)
+        weight_tiles = self.column_tiles * self.packs * self.phases
+        self.row_programs = self.row_tiles
+        if config.resident:
+            self.row_programs = min(self.row_tiles, max(1, config.resident // weight_tiles))
+        self.programs = self.row_programs * weight_tiles
+
+
 def check(problem: Problem, config: Config) -> None:
+    problem = collapsed(problem)
     if config.split or config.columns % config.band:
         raise Unsupported("only the weight gradient has splits, or bands that don't divide the tile")
-    if config.band > 1 and not can_band(walks_of(collapsed(problem))[-1]):
+    if config.band > 1 and not can_band(walks_of(problem)[-1]):
         raise Unsupported("neighbouring outputs share no inputs, so there is no band")
+    if config.resident and Tiling(problem, config).steps > MOST_RESIDENT_STEPS:
+        raise Unsupported("the weights are too many to be resident")
     if problem.is_integer and config.depth < 32:
         raise Unsupported("integer tiles need a depth of at least 32")
     if problem.epilogue.weight_zero_point and config.band * config.pack > 1:
         raise Unsupported("bands and packs fill the weights with zeros, not with their zero point")
 
 
-def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dict[str, Any]:
+def _axis_arguments(
+    problem: Problem, walks: list[Walk], fields: list[Any], source_run: int
+) -> dict[str, Any]:
     from faltung.kernels.implicit_gemm import Axis, Phases
 
     source, dtype = problem.first, problem.w.dtype
     weight_origin, tap_strides = weight_walk(problem, problem.w.live_strides[2:])
-    fields, guards = pack_fields([None if walk.pointwise else walk.taps for walk in walks])
     axes, phases = [], []
     for i, (walk, tap_stride) in enumerate(zip(walks, tap_strides, strict=True)):
         phase = None
@@ -142,69 +170,73 @@ def _axis_arguments(problem: Problem, walks: list[Walk], source_run: int) -> dic
         "axes": tuple(axes),
         "phases": tuple(phase or Phases(*[Const(1)] * 5) for phase in phases),
         "weight_origin": hinted(weight_origin, dtype),
-        "guards": guards,
-        "RANK": len(walks),
     }
 
 
-def _target_arguments(problem: Problem, walks: list[Walk], band: int) -> dict[str, Any]:
-    """Where rows follow the target's own order, its spatial axes are addressed as one."""
-    target, last = problem.result, walks[-1]
+def _target_run(problem: Problem, walks: list[Walk], band: int) -> int:
+    """0 unless rows follow the target's own order, so that its spatial axes can be addressed as one."""
+    target = problem.result
     written = [target, *(step.tensor for step in problem.epilogue.sums)]
     flat = (
         all(walk.phases == 1 for walk in walks)
-        and (band == 1 or (last.dilation == 1 and target.shape[-1] % band == 0))
+        and (band == 1 or (walks[-1].dilation == 1 and target.shape[-1] % band == 0))
         and all(merged_stride(spec, 0, problem.rank) is not None for spec in written)
     )
+    if not flat or not positions_adjacent(target):
+        return int(flat)
+    return math.gcd(math.prod(target.shape[2:]), vector_length(target))
 
-    def strides_of(spec: TensorSpec) -> tuple[Any, ...]:
-        if not flat:
-            return hinted_strides(spec)
-        return (*hinted_strides(spec)[:2], hinted(merged_stride(spec, 0, problem.rank) or 0, spec.dtype))
 
-    plane = math.prod(target.shape[2:])
-    run = math.gcd(plane, vector_length(target)) if positions_adjacent(target) else 1
-    return {
-        "epilogue": epilogue_argument(problem.epilogue, strides_of),
-        "target_strides": strides_of(target),
-        "plane_runs": divisor(plane // run) if flat else None,
-        "target_pixels": Multiple(problem.batch * plane, run) if flat else None,
-        "TARGET_RUN": run if flat else 0,
-        "TARGET_ROW_AXIS": int(positions_adjacent(target)),
-    }
+def _flat_strides(spec: TensorSpec) -> tuple[Any, ...]:
+    return (*hinted_strides(spec)[:2], hinted(merged_stride(spec, 0, len(spec.shape)) or 0, spec.dtype))
 
 
 def _launch(problem: Problem, config: Config) -> Launch:
-    from faltung.kernels.implicit_gemm import Channels, convolve
+    from faltung.kernels.implicit_gemm import Channels, Form, Layout, convolve
 
     source, w, target, epilogue = problem.first, problem.w, problem.result, problem.epilogue
-    walks = walks_of(problem)
-    last = walks[-1] = banded(walks[-1], config.band)
+    tiling = Tiling(problem, config)
+    walks, last = tiling.walks, tiling.walks[-1]
     in_runs = positions_adjacent(source) and last.pointwise and last.step == source.strides[-1] == 1
     source_run = math.gcd(last.rows, vector_length(source)) if in_runs else 1
-    rows = problem.batch * math.prod(walk.rows for walk in walks)
-
-    widths = group_widths(problem)
-    weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
-    pitch = channel_pitch(
-        source, widths[0] * config.pack, math.prod(walk.taps for walk in walks), config.depth
+    target_run = _target_run(problem, walks, config.band)
+    channel_run = (
+        math.gcd(tiling.pitch, vector_length(source)) if tiling.pitch % config.depth else config.depth
     )
-    channel_run = math.gcd(pitch, vector_length(source)) if pitch % config.depth else config.depth
-    spans = (channel_run, config.columns // config.band)
-    source_channels, target_channels = (
-        Channels(
+    weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
+
+    def side(spec: TensorSpec, weight_stride: int, span: int) -> Any:
+        width = spec.shape[1] // problem.groups
+        return Channels(
             size=hinted(width * config.pack, spec.dtype),
             stride=hinted(spec.live_strides[1], spec.dtype),
             weight_stride=hinted(weight_stride, w.dtype),
             per_group=Const(width) if config.pack > 1 else None,
             group_run=Const(math.gcd(width, span)) if config.pack > 1 else None,
         )
-        for spec, width, weight_stride, span in zip(
-            (source, target), widths, weight_strides, spans, strict=True
-        )
+
+    form = Form(
+        rank=problem.rank,
+        rows=config.rows,
+        columns=config.columns,
+        depth=config.depth,
+        band=config.band,
+        resident_steps=tiling.steps if config.resident else 0,
+        channel_run=channel_run,
+        source_run=source_run,
+        target_run=target_run,
+        source_row_axis=int(positions_adjacent(source)),
+        target_row_axis=int(positions_adjacent(target)),
+        weight_depth_axis=int((weight_strides[0] or math.inf) <= (weight_strides[1] or math.inf)),
+        columns_are_filters=problem.kind == "forward" or config.pack == 1,
+        tf32=problem.tf32,
+        wide=tiling.rows * config.band >= 2**30
+        or needs_wide_offsets(source, w, target, *(step.tensor for step in epilogue.sums)),
     )
-    column_tiles = cdiv(widths[1] * config.pack, config.columns // config.band)
-    packs = problem.groups // config.pack
+    fields, guards = pack_fields([None if walk.pointwise else walk.taps for walk in walks])
+    plane = math.prod(target.shape[2:])
+    strides_of = _flat_strides if target_run else hinted_strides
+    pack_stride = config.pack * problem.group_filters * w.live_strides[0] if tiling.packs > 1 else 0
     zero_point = Scalar(torch.int32)
     arguments = {
         "source": Pointer.to(source),
@@ -213,33 +245,28 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "source_zero": zero_point if epilogue.input_zero_point else None,
         "weight_zero": zero_point if epilogue.weight_zero_point == "tensor" else None,
         "weight_zeros": Pointer(torch.int32, False) if epilogue.weight_zero_point == "channel" else None,
-        "source_channels": source_channels,
-        "target_channels": target_channels,
-        "sample_stride": hinted(source.live_strides[0], source.dtype),
-        "pack_stride": hinted(config.pack * problem.group_filters * w.live_strides[0] * (packs > 1), w.dtype),
-        "rows": Multiple(rows, source_run),
-        "column_tiles": divisor(column_tiles),
-        "packs": divisor(packs),
-        "channel_runs": divisor(pitch // channel_run),
-        "ROWS": config.rows,
-        "COLUMNS": config.columns,
-        "DEPTH": config.depth,
-        "BAND": config.band,
-        "CHANNEL_RUN": channel_run,
-        "SOURCE_RUN": source_run,
-        "SOURCE_ROW_AXIS": int(positions_adjacent(source)),
-        "WEIGHT_DEPTH_AXIS": int((weight_strides[0] or math.inf) <= (weight_strides[1] or math.inf)),
-        "FORWARD": problem.kind == "forward" or config.pack == 1,
-        "TF32": problem.tf32,
-        "WIDE": rows * config.band >= 2**30
-        or needs_wide_offsets(source, w, target, *(step.tensor for step in epilogue.sums)),
-        **_axis_arguments(problem, walks, source_run),
-        **_target_arguments(problem, walks, config.band),
+        "epilogue": epilogue_argument(epilogue, strides_of),
+        "source_channels": side(source, weight_strides[0], channel_run),
+        "target_channels": side(target, weight_strides[1], config.columns // config.band),
+        "target_strides": strides_of(target),
+        "pack_stride": hinted(pack_stride, w.dtype),
+        "column_tiles": divisor(tiling.column_tiles),
+        "packs": divisor(tiling.packs),
+        "row_tiles": tiling.row_tiles,
+        "row_programs": tiling.row_programs,
+        "layout": Layout(
+            rows=Multiple(tiling.rows, source_run),
+            sample_stride=hinted(source.live_strides[0], source.dtype),
+            guards=guards,
+            channel_runs=divisor(tiling.pitch // channel_run),
+            plane_runs=divisor(plane // target_run) if target_run else None,
+            target_pixels=Multiple(problem.batch * plane, target_run) if target_run else None,
+        ),
+        "form": Form(*map(Const, form)),
+        **_axis_arguments(problem, walks, fields, source_run),
     }
-    programs = cdiv(rows, config.rows) * math.prod(walk.phases for walk in walks) * packs * column_tiles
-    return Launch(
-        convolve, (programs,), problem.device, arguments, num_warps=config.warps, num_stages=config.stages
-    )
+    grid = (tiling.programs,)
+    return Launch(convolve, grid, problem.device, arguments, num_warps=config.warps, num_stages=config.stages)
 
 
 class Convolve(Runner):

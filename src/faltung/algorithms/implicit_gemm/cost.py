@@ -1,32 +1,42 @@
-"""A rough model of a configuration's time, which orders the candidates. It counts one multiprocessor's cycles."""
+"""A model of a configuration's time, which orders the candidates.
+
+A multiprocessor is held up by its busiest unit, or by the time that one program takes from start to end.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import NamedTuple
 
+from faltung.algorithms.implicit_gemm import convolve, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
-from faltung.algorithms.implicit_gemm.convolve import banded, channel_pitch, group_widths, walks_of
-from faltung.algorithms.implicit_gemm.layout import cdiv, positions_adjacent, vector_length
-from faltung.algorithms.implicit_gemm.wgrad import Tiling
+from faltung.algorithms.implicit_gemm.layout import cdiv, vector_length
 from faltung.problem import Problem, TensorSpec
 
 
 class Rates(NamedTuple):
-    """Cycles for one unit of each kind of work."""
+    """Nanoseconds for one unit of each kind of work on one multiprocessor, fitted to an H100."""
 
-    multiply: float = 1.25  # for a cycle at the tensor cores' peak
-    shared: float = 1.0  # for 128 bytes of shared memory
-    cache: float = 1 / 28  # for a byte from the L2 cache
-    access: float = 4.0  # for a warp's load
-    step: float = 10.0  # for a warp's bookkeeping in the loop
-    piped_latency: float = 700.0
-    plain_latency: float = 1200.0
-    program_latency: float = 3000.0
-    store: float = 8.0  # for a warp's store
-    memory: float = 1 / 12  # for a byte of device memory
-    copy: float = 1 / 11  # for a byte that a layout copy or the sum of the splits moves
-    launch: float = 4000.0
+    multiply: float = 0.375  # a cycle at the tensor cores' peak
+    shared: float = 0.298  # 128 bytes of shared memory
+    cache: float = 0.00789  # a byte from the L2 cache
+    memory: float = 0.0464  # a byte of device memory
+    load: float = 5.02  # a warp's load
+    plain_load: float = 8.02  # one too narrow to be copied in the background
+    store: float = 24.7
+    step: float = 6.98  # a warp's bookkeeping in the loop
+    locate: float = 3.27  # a warp's work to find a row on one axis
+    bias: float = 1.73  # a warp's addition to the bias gradient
+    own_load: float = 2.87  # a load, and a store, as the program's own delay
+    own_store: float = 31.7
+    step_delay: float = 27.2
+    piped_delay: float = 666.0
+    plain_delay: float = 364.0
+    tile_delay: float = 147.0
+    program_delay: float = 200.0
+    copy: float = 0.0304  # a byte that a layout copy moves
+    partial: float = 0.104  # a byte of partial sums
+    launch: float = 3910.0
 
 
 RATES = Rates()
@@ -34,122 +44,141 @@ RATES = Rates()
 
 class Work(NamedTuple):
     programs: int
-    steps: float  # of each program's loop
+    tiles: int  # that each program stores
+    steps: float  # for each of those
     left_vector: int  # elements that one access moves
     right_vector: int
     result_vector: int
-    left_share: float = 1.0  # of a tile that is really loaded
-    right_share: float = 1.0
+    left_share: float  # of a tile that is really loaded
+    right_share: float
+    result_share: float
     partial_bytes: int = 0
 
 
-def _vector(spec: TensorSpec, channels: int, along_positions: bool = False) -> int:
+def _vector(spec: TensorSpec, channels: int, along_positions: bool) -> int:
     if not spec.aligned:
         return 1
     if spec.live_strides[1] == 1:
         return math.gcd(channels, vector_length(spec))
-    return math.gcd(math.prod(spec.shape[2:]), vector_length(spec)) if along_positions else 1
+    return math.gcd(spec.shape[-1], vector_length(spec)) if along_positions else 1
 
 
 def _convolve_work(problem: Problem, config: Config) -> Work:
-    walks = walks_of(problem)
-    real_taps = walks[-1].taps
-    walks[-1] = banded(walks[-1], config.band)
-    source_width, target_width = group_widths(problem)
-    phases = math.prod(walk.phases for walk in walks)
-    most_taps = math.prod(walk.taps for walk in walks)
-    taps = problem.taps / phases * walks[-1].taps / real_taps
-    pitch = channel_pitch(problem.first, source_width * config.pack, most_taps, config.depth)
-    steps = cdiv(most_taps * pitch, config.depth) * taps / most_taps
-    width = config.columns // config.band
-    column_tiles = cdiv(target_width * config.pack, width)
-    row_tiles = cdiv(problem.batch * math.prod(walk.rows for walk in walks), config.rows)
-    w = problem.w
+    tiling, w = convolve.Tiling(problem, config), problem.w
+    last = tiling.walks[-1]
+    in_band = 1 - (config.band - 1) * last.step / last.taps
+    used_columns = tiling.target_channels * config.band / (tiling.column_tiles * config.columns)
+    used_depth = (
+        problem.taps / in_band / tiling.phases * tiling.source_channels / (tiling.steps * config.depth)
+    )
+    # Phases with fewer taps end early.
+    steps = tiling.steps * (1 if config.resident else problem.taps / in_band / tiling.phases / tiling.taps)
     adjacent = (
-        w.shape[1]
-        if w.live_strides[1] == 1
-        else w.shape[0] // problem.groups
-        if w.live_strides[0] == 1
-        else 1
+        w.shape[1] if w.live_strides[1] == 1 else problem.group_filters if w.live_strides[0] == 1 else 1
     )
     return Work(
-        programs=row_tiles * phases * column_tiles * problem.groups // config.pack,
+        programs=tiling.programs,
+        tiles=cdiv(tiling.row_tiles, tiling.row_programs),
         steps=steps,
-        left_vector=_vector(
-            problem.first, source_width * config.pack, walks[-1].pointwise and walks[-1].step == 1
-        ),
+        left_vector=_vector(problem.first, tiling.source_channels, last.pointwise and last.step == 1),
         right_vector=math.gcd(adjacent, vector_length(w)) if w.aligned else 1,
-        result_vector=_vector(problem.result, target_width * config.pack, phases == 1),
-        right_share=real_taps / walks[-1].taps * target_width / (width * column_tiles),
+        result_vector=_vector(problem.result, tiling.target_channels, tiling.phases == 1),
+        left_share=used_depth * tiling.steps / steps,
+        right_share=in_band * used_columns / config.pack,
+        # A phase fills only part of each memory sector that it writes.
+        result_share=used_columns
+        * (min(last.phases, 8) * 2 if last.phases > problem.result.strides[-1] else 1),
     )
 
 
 def _wgrad_work(problem: Problem, config: Config) -> Work:
-    tiling = Tiling(problem, config)
+    tiling = wgrad.Tiling(problem, config)
     pointwise = problem.kernel[-1] == problem.stride[-1] == 1
     return Work(
         programs=tiling.tiles * tiling.splits,
+        tiles=1,
         steps=tiling.boxes_per_split,
         left_vector=_vector(problem.x, tiling.channels, pointwise),
         right_vector=_vector(problem.y, tiling.filters, config.band == 1),
-        result_vector=4,
+        result_vector=math.gcd(problem.group_channels, 4),
         left_share=math.prod(tiling.taps) * tiling.channels / (tiling.row_tiles * config.rows),
         right_share=config.band * tiling.filters / (tiling.column_tiles * config.columns),
+        result_share=1 / config.pack,
         partial_bytes=tiling.workspace,
     )
 
 
 def work_of(problem: Problem, config: Config) -> Work:
+    """`problem` is collapsed, and laid out as the kernel sees it, here and below."""
     return (_wgrad_work if problem.kind == "wgrad" else _convolve_work)(problem, config)
 
 
-def shared_bytes(problem: Problem, config: Config) -> int:
-    operands = config.stages * (config.rows + config.columns) * config.depth * problem.dtype.itemsize
-    return max(operands, config.rows * config.columns * 2)
+def shared_bytes(problem: Problem, config: Config, work: Work) -> int:
+    """An upper bound. A result passes through shared memory on its way out."""
+    result = config.rows * config.columns * (4 if problem.epilogue.sums else problem.result.dtype.itemsize)
+    row_bytes = config.depth * problem.dtype.itemsize
+    if config.resident:
+        return int(work.steps) * (config.stages * config.rows + config.columns) * row_bytes + result
+    # Tensor cores take 32-bit operands only with the depth innermost, so some are copied once more.
+    buffers = config.stages + (problem.dtype.itemsize == 4)
+    return max(buffers * (config.rows + config.columns) * row_bytes, min(result, 2**16))
 
 
-def resident_programs(problem: Problem, config: Config) -> int:
-    """How many programs fit on a multiprocessor at once."""
-    threads = 32 * config.warps
-    registers = min(255, config.rows * config.columns // threads + 80)
-    by_memory = (problem.device.shared_memory or 2**17) // (shared_bytes(problem, config) + 1024)
-    return max(1, min(65536 // (threads * registers), by_memory))
-
-
-def fits_registers(config: Config, work: Work) -> bool:
+def registers(problem: Problem, config: Config, work: Work) -> float:
     """A thread keeps its sums, and an address and a mask for each of its loads."""
-    threads = 32 * config.warps
-    loads = config.depth * (config.rows / work.left_vector + config.columns / work.right_vector) / threads
-    return config.rows * config.columns / threads + 3 * loads <= 224
+    loads = config.depth * (config.rows / work.left_vector + config.columns / work.right_vector)
+    if config.resident:
+        loads = config.rows * config.depth * work.steps / work.left_vector
+    sums = config.columns * (config.rows + config.depth * problem.bias_grad)
+    return 32 + (sums + 3 * loads) / (32 * config.warps)
 
 
-def _blend(*times: float) -> float:
-    """Work that overlaps, but never perfectly."""
-    return sum(time**3 for time in times) ** (1 / 3)
+def slots(problem: Problem, config: Config, work: Work) -> int:
+    """How many programs fit on a multiprocessor at once."""
+    by_registers = 2048 // (config.warps * min(255, int(registers(problem, config, work)) + 16))
+    by_memory = (problem.device.shared_memory or 2**17) // (shared_bytes(problem, config, work) + 512)
+    return max(1, min(by_registers, by_memory))
 
 
-def cycles(problem: Problem, config: Config, work: Work, copied_bytes: int, rates: Rates = RATES) -> float:
-    """`problem` is collapsed, and laid out as the kernel sees it."""
+def microseconds(
+    problem: Problem, config: Config, work: Work, copied_bytes: int, rates: Rates = RATES
+) -> float:
     size, multiprocessors = problem.dtype.itemsize, problem.device.multiprocessors
     left, right = config.rows * config.depth, config.columns * config.depth
+    streamed = 0 if config.resident else right
     peak = 4096 // size if size < 4 or problem.tf32 else 128
-    waves = cdiv(work.programs, multiprocessors)
-    resident = min(waves, resident_programs(problem, config))
-    piped = config.stages > 1 and min(work.left_vector, work.right_vector) * size >= 4
-    step = _blend(
-        rates.multiply * left * config.columns / peak * (1.6 if config.rows < 64 else 1),
-        rates.shared * (2 * left + (1 + cdiv(config.rows, 64)) * right) * size / 128,
-        rates.cache * (left * work.left_share + right * work.right_share) * size,
-        rates.access * (left / work.left_vector + right / work.right_vector) / 32 + rates.step * config.warps,
-        (rates.piped_latency / (config.stages - 1) if piped else rates.plain_latency) / resident,
+    multiply = rates.multiply * left * config.columns / peak * (1.6 if config.rows < 64 else 1)
+    operands = ((left, work.left_vector), (streamed, work.right_vector))
+    loads = sum(count / vector for count, vector in operands) / 32
+    plain_loads = sum(count / vector for count, vector in operands if vector * size < 4) / 32
+    stores = config.rows * config.columns / work.result_vector / 32
+    located = problem.rank * config.rows * config.depth / work.left_vector / 32
+    bookkeeping = rates.step * config.warps * problem.rank + rates.bias * problem.bias_grad * right / 32
+    issue = rates.load * loads + rates.plain_load * plain_loads + bookkeeping
+    stored_bytes = config.rows * config.columns * work.result_share * problem.result.dtype.itemsize
+    busy = (
+        work.steps * multiply,
+        work.steps * rates.shared * (2 * left + streamed + cdiv(config.rows, 64) * right) * size / 128,
+        rates.cache
+        * (work.steps * (left * work.left_share + streamed * work.right_share) * size + stored_bytes),
+        work.steps * issue + rates.store * stores + rates.locate * located,
     )
-    ends = (
-        rates.program_latency / resident
-        + rates.store * config.rows * config.columns / work.result_vector / 32
+
+    wait = rates.plain_delay if plain_loads or config.stages == 1 else rates.piped_delay / (config.stages - 1)
+    step = multiply + rates.step_delay + rates.own_load * loads
+    if config.resident:
+        loop = math.hypot(work.steps * step + rates.locate * located, wait)
+    else:
+        loop = work.steps * math.hypot(step, wait) + rates.locate * located
+    alone = work.tiles * (loop + rates.own_store * stores + rates.tile_delay) + rates.program_delay
+    alone += config.resident and work.steps * (rates.plain_delay + rates.cache * right * size)
+
+    programs = cdiv(work.programs, multiprocessors)
+    limits = (
+        *(programs * work.tiles * time for time in busy),
+        cdiv(programs, slots(problem, config, work)) * alone,
+        rates.memory * (problem.x.nbytes + problem.w.nbytes + problem.y.nbytes) / multiprocessors,
     )
-    moved = problem.x.nbytes + problem.w.nbytes + problem.y.nbytes
-    kernel = _blend(waves * (work.steps * step + ends), rates.memory * moved / multiprocessors)
-    launches = 1 + len(config.copies) + bool(work.partial_bytes)
-    return (
-        kernel + rates.copy * (copied_bytes + work.partial_bytes) / multiprocessors + rates.launch * launches
-    )
+    kernel = sum(limit**4 for limit in limits) ** 0.25  # they overlap, but never perfectly
+    around = (rates.copy * copied_bytes + rates.partial * work.partial_bytes) / multiprocessors
+    return (kernel + around + rates.launch * (1 + len(config.copies) + bool(work.partial_bytes))) / 1000

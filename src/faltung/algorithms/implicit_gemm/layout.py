@@ -107,12 +107,13 @@ def weight_walk(problem: Problem, strides: Ints) -> tuple[int, Ints]:
 
 
 def with_copies(problem: Problem, copies: str) -> Problem:
-    """The problem on copies of the named operands that the kernel can read in whole vectors."""
+    """The problem on copies of the named tensors that the kernel can move in whole vectors."""
     epilogue = problem.epilogue
     may_pad = problem.groups == 1 and not (epilogue.input_zero_point or epilogue.weight_zero_point)
     counts = {"x": problem.x.shape[1], "y": problem.y.shape[1]}
     for role in ("x", "y"):
-        if may_pad and role in copies and ("w" in copies or problem.kind == "wgrad"):
+        is_read = role in ROLES[problem.kind][:2]
+        if may_pad and is_read and role in copies and ("w" in copies or problem.kind == "wgrad"):
             # Half a vector is enough for an image's few channels.
             few = counts[role] <= 4 and problem.dtype.itemsize > 1
             counts[role] = 4 if few else round_up(counts[role], vector_length(problem.first))

@@ -24,18 +24,19 @@ SIMILAR_PENALTY = 1.12  # on a guess, for each better one of its kind, so that a
 
 
 def _copy_sets(problem: Problem) -> list[str]:
-    """No copies, and each set of operands whose copies all differ from the originals."""
-    first, second = sorted(ROLES[problem.kind][:2], key="xwy".index)
+    """No copies, and each set of tensors whose copies all differ from the originals."""
+    roles = "xy" if problem.kind == "wgrad" else "xwy"
 
     def is_useful(copies: str) -> bool:
         staged = with_copies(problem, copies)
-        pairs = ((problem.spec(role), staged.spec(role)) for role in (first, second) if role in copies)
+        pairs = ((problem.spec(role), staged.spec(role)) for role in ROLES[problem.kind] if role in copies)
         return all(
             (original.shape, original.live_strides, original.aligned) != (copy.shape, copy.live_strides, True)
             for original, copy in pairs
         )
 
-    return [copies for copies in ("", first, second, first + second) if is_useful(copies)]
+    subsets = (subset for size in range(len(roles) + 1) for subset in itertools.combinations(roles, size))
+    return list(filter(is_useful, map("".join, subsets)))
 
 
 def _packs(problem: Problem) -> list[int]:
@@ -60,38 +61,42 @@ def _warps(rows: int, columns: int) -> tuple[int, ...]:
 
 
 def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
-    last = convolve.walks_of(problem)[-1]
+    may_band = convolve.can_band(convolve.walks_of(problem)[-1]) and not problem.epilogue.weight_zero_point
     source_width, target_width = convolve.group_widths(problem)
-    may_band = convolve.can_band(last) and not problem.epilogue.weight_zero_point
-    vector = vector_length(problem.first)
+    vector, total_depth = vector_length(problem.first), source_width * pack * problem.taps
+    depths = [4 * vector] + [8 * vector] * (total_depth > 4 * vector)
     for width, band in itertools.product(_widths(target_width * pack), (1, 2, 4, 8) if may_band else (1,)):
         columns = max(16, width * band)
-        if band > 1 and columns > 128:
-            continue
-        total_depth = source_width * pack * problem.taps
-        depths = [max(16, 4 * vector)] + [8 * vector] * (total_depth > 4 * vector)
         for rows, depth in itertools.product((64, 128, 256), depths):
-            if rows * columns <= 256 * 128:
-                stages = 1 if total_depth <= depth and band == 1 else 3
-                for warps in _warps(rows, columns):
-                    yield Config(rows, columns, depth, warps, stages, band, pack)
+            if (band > 1 and columns > 128) or rows * columns > 256 * 128:
+                continue
+            config = Config(rows, columns, depth, 4, 1, band, pack)
+            steps = convolve.Tiling(problem, config).steps
+            for warps in _warps(rows, columns):
+                for stages in (1,) if steps == 1 else (2, 3) if steps < 4 else (3, 4):
+                    yield replace(config, warps=warps, stages=stages)
+                for stages in (2, 3) if steps <= convolve.MOST_RESIDENT_STEPS and rows < 256 else ():
+                    resident = replace(config, warps=warps, stages=stages, resident=1)
+                    slots = cost.slots(problem, resident, cost.work_of(problem, resident))
+                    yield replace(resident, resident=slots * problem.device.multiprocessors)
 
 
 def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
     kernel = problem.kernel[-1]
-    bands = {1, *(cdiv(kernel, parts) for parts in (1, 2, 3) if wgrad.can_shift(problem)), 2, 4}
-    depth = min(64, 8 * vector_length(problem.x))
+    bands = {1, 2, 4, *(cdiv(kernel, parts) for parts in (1, 2, 3))} if wgrad.can_shift(problem) else {1}
     for width, band in itertools.product(_widths(problem.group_filters * pack), sorted(bands)):
         columns = max(16, width * power_of_two_from(band))
-        if band > 1 and (columns > 128 or band > kernel or not wgrad.can_shift(problem)):
-            continue
         total_rows = problem.group_channels * pack * problem.taps // kernel * cdiv(kernel, band)
-        for rows in (size for size in _widths(max(total_rows, 64)) if size >= 64):
-            depths = (depth // 2, depth * (2 if rows + columns <= 96 else 1))
-            for warps, box in itertools.product(_warps(rows, columns), depths):
-                config = Config(rows, columns, box, warps, 3 if box >= depth else 4, band, pack)
-                slots = cost.resident_programs(problem, config)
-                for share in {slots, cdiv(slots, 2), 0.5, 0}:
+        for rows in _widths(max(total_rows, 64)):
+            if (band > 1 and (columns > 128 or band > kernel)) or rows < 64 or rows * columns > 256 * 128:
+                continue
+            depth = 8 * vector_length(problem.x) * (2 if rows + columns <= 96 else 1)
+            for warps, (box, stages) in itertools.product(
+                _warps(rows, columns), ((depth, 3), (depth, 4), (depth // 2, 4))
+            ):
+                config = Config(rows, columns, box, warps, stages, band, pack)
+                slots = cost.slots(problem, config, cost.work_of(problem, config))
+                for share in sorted({slots, cdiv(slots, 2), 0.5, 0}):
                     yield replace(config, split=int(share * problem.device.multiprocessors))
 
 
@@ -109,7 +114,7 @@ def copied_bytes(problem: Problem, staged: Problem) -> int:
 
 
 def _guesses(problem: Problem) -> dict[Config, float]:
-    """Estimated cycles for every sensible configuration."""
+    """Estimated microseconds for every sensible configuration."""
     guesses = {}
     room = problem.device.shared_memory or 2**17
     for copies in _copy_sets(problem):
@@ -119,13 +124,13 @@ def _guesses(problem: Problem) -> dict[Config, float]:
             for config in (_wgrad_configs if problem.kind == "wgrad" else _convolve_configs)(seen, pack):
                 config = replace(config, copies=copies)
                 work = cost.work_of(seen, config)
-                is_idle_split = config.split and not work.partial_bytes
-                if (
-                    cost.shared_bytes(problem, config) < room
-                    and cost.fits_registers(config, work)
-                    and not is_idle_split
-                ):
-                    guesses[config] = cost.cycles(seen, config, work, copied)
+                fits = (
+                    cost.shared_bytes(seen, config, work) <= room
+                    and cost.registers(seen, config, work) <= 256
+                )
+                is_idle = (config.split and not work.partial_bytes) or (config.resident and work.tiles == 1)
+                if fits and not is_idle:
+                    guesses[config] = cost.microseconds(seen, config, work, copied)
     return guesses
 
 
@@ -136,7 +141,10 @@ def ranked(problem: Problem) -> list[Config]:
     seen: collections.Counter[object] = collections.Counter()
     varied = {}
     for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
-        kinds = ((config.band, config.pack, config.copies), replace(config, split=0, depth=0, copies=""))
+        kinds = (
+            (config.band, config.pack, config.copies, config.resident > 0),
+            (config.rows, config.columns, config.band, config.pack, config.resident > 0),
+        )
         varied[config] = guesses[config] * SIMILAR_PENALTY ** sum(seen[kind] for kind in kinds)
         seen.update(kinds)
     order = sorted(varied, key=varied.__getitem__)

@@ -51,6 +51,8 @@ def can_shift(problem: Problem) -> bool:
 
 
 def check(problem: Problem, config: Config) -> None:
+    if config.resident or "w" in config.copies:
+        raise Unsupported("the weight gradient has no weights to copy or keep resident")
     if config.band > 1 and not can_shift(collapsed(problem)):
         raise Unsupported("a band needs several taps and a stride of 1 on the last axis")
 
