@@ -66,9 +66,7 @@ def main() -> None:
             / min(time for _, time in race)
             for race in races.values()
         ]
-        print(
-            f"{title}: the first guess takes {sum(losses) / len(losses):.3f} of the best, at worst {max(losses):.2f}"
-        )
+        print(f"{title}: first guess / best: mean {sum(losses) / len(losses):.3f}, worst {max(losses):.2f}")
     print({name: float(f"{rate:.3g}") for name, rate in rates._asdict().items()})
 
 

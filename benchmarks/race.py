@@ -21,7 +21,8 @@ import torch
 
 from faltung import algorithms
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.bench.layers import LAYOUTS, passes_of, problems_of
+from faltung.bench.contest import Contest
+from faltung.bench.layers import LAYOUTS, passes_of
 from faltung.devices import describe
 from faltung.launch import compiler
 from faltung.policy import Policy
@@ -48,14 +49,15 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
 
 
 def problems(options: argparse.Namespace, device: Device) -> Iterator[tuple[str, Problem]]:
+    contest = Contest(device, getattr(torch, options.dtype), options.layout, Policy(tf32=True))
     for text in options.layers:
         model, _, names = text.partition(":")
         for layer in load(model):
             if not names or layer.name in names.split(","):
-                posed = problems_of(layer, getattr(torch, options.dtype), options.layout, device, Policy())
-                for kind in passes_of(layer):
+                for kind in ["forward"] if contest.is_int8 else passes_of(layer):
                     if kind in options.passes:
-                        yield f"{model} {layer.name} {kind} {options.layout} {options.dtype}", posed[kind]
+                        name = f"{model} {layer.name} {kind} {options.layout} {options.dtype}"
+                        yield name, contest.problem(layer, kind)
 
 
 def build_field(options: argparse.Namespace, problem: Problem) -> Field:

@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from typing import Any
 
 import torch
 
@@ -10,7 +11,7 @@ from faltung.problem import Device, Ints
 
 @functools.cache
 def _describe_gpu(index: int) -> Device:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)
     return Device(
         "cuda",
         index,

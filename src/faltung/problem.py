@@ -59,7 +59,7 @@ class Device:
         return self.type == "cuda"
 
     def to_torch(self) -> torch.device:
-        return torch.device(self.type, self.index)
+        return torch.device(self.type) if self.index is None else torch.device(self.type, self.index)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.compiling import recorded_launches
-from support.harness import assert_within, place, random_tensor
-from support.problems import GPUS, spec
 
 from faltung.algorithms import bias_gradient
 from faltung.algorithms.bias_gradient import BiasGradient, KernelSum, TorchSum, bias_gradient_workspace
 from faltung.devices import describe
 from faltung.problem import TensorSpec
+from support.compiling import recorded_launches
+from support.harness import assert_within, place, random_tensor
+from support.problems import GPUS, spec
 
 SPECS = {
     "whole vectors": spec((2, 72, 9, 16), torch.bfloat16, "last"),

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.harness import assert_right, check_candidate, random_call
-from support.problems import make_problem
 
 from faltung.algorithms.cudnn import ALGORITHM
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
+from support.harness import assert_right, check_candidate, random_call
+from support.problems import make_problem
 
 pytestmark = pytest.mark.gpu
 
@@ -65,11 +65,8 @@ def test_post_ops_are_right_and_keep_nan(scaled):
         assert ALGORITHM.build(problem, candidate)(x, w, extras)[0, :, :2, :2].isnan().all(), candidate.id
 
 
-@pytest.mark.parametrize("quantised", [False, True])
-def test_int8_is_right(quantised):
-    problem = layer(dtype=torch.int8, out_dtype=torch.int32)
-    if quantised:
-        problem = layer(dtype=torch.int8, epilogue=Epilogue(F32, "channel", (ActivationStep("relu"),)))
+def test_int8_is_right():
+    problem = layer(dtype=torch.int8, epilogue=Epilogue(F32, "channel", (ActivationStep("relu"),)))
     for candidate in first_candidates(problem, 2):
         check_candidate(problem, candidate)
 

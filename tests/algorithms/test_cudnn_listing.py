@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.problems import GPUS, make_problem
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.cudnn import ALGORITHM, library, plans
@@ -18,6 +17,7 @@ from faltung.algorithms.cudnn.graph import operation_graph, padding_after
 from faltung.algorithms.cudnn.plans import PlanName
 from faltung.algorithms.cudnn.variants import Variant, variants
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
+from support.problems import GPUS, make_problem
 
 pytestmark = pytest.mark.host
 cudnn = pytest.importorskip("cudnn")

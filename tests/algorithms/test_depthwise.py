@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import reference
-from support.harness import check_candidate, place, random_call
-from support.problems import make_problem, random_problem, spec
 
 from faltung.algorithms import depthwise_runners
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.depthwise import ALGORITHM
 from faltung.algorithms.depthwise_geometry import Tile
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
+from support import reference
+from support.harness import check_candidate, place, random_call
+from support.problems import make_problem, random_problem, spec
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 

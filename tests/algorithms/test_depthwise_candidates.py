@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.compiling import recorded_launches
-from support.problems import GPUS, make_problem
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.depthwise import ALGORITHM
 from faltung.problem import PASSES, ActivationStep, Epilogue
+from support.compiling import recorded_launches
+from support.problems import GPUS, make_problem
 
 pytestmark = pytest.mark.host
 

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from support.harness import check_candidate
-from support.problems import make_problem
-from support.seeded import problem_with_post_ops, seeded_problem
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.fft import ALGORITHM
 from faltung.problem import PASSES
+from support.harness import check_candidate
+from support.problems import make_problem
+from support.seeded import problem_with_post_ops, seeded_problem
 
 
 def check_best(problem):

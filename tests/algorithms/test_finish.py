@@ -2,15 +2,15 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import reference
-from support.compiling import recorded_launches
-from support.harness import assert_right, place, random_call
-from support.problems import GPUS, make_problem, spec
 
 from faltung.algorithms.base import Candidate
 from faltung.algorithms.finish import finish_attributes, finish_workspace, raw_problem
 from faltung.algorithms.finish_pass import KernelPass, TorchPass
 from faltung.problem import ActivationStep, Epilogue, SumStep
+from support import reference
+from support.compiling import recorded_launches
+from support.harness import assert_right, place, random_call
+from support.problems import GPUS, make_problem, spec
 
 BF16, F16, F32, I8, I32 = torch.bfloat16, torch.float16, torch.float32, torch.int8, torch.int32
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.harness import check_candidate, random_call
-from support.problems import GPUS, LAYOUTS, make_problem
-from support.seeded import problem_with_post_ops, seeded_problem
 
 from faltung.algorithms import gemm_direct, gemm_im2col, products
 from faltung.algorithms.base import Extras, Unsupported
 from faltung.algorithms.gemm import ALGORITHM
 from faltung.problem import PASSES, TensorSpec
+from support.harness import check_candidate, random_call
+from support.problems import GPUS, LAYOUTS, make_problem
+from support.seeded import problem_with_post_ops, seeded_problem
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 SMALL = "gemm:im2col-64KiB"

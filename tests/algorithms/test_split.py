@@ -1,13 +1,13 @@
 import pytest
 import torch
-from support.harness import check_candidate
-from support.problems import GPUS, make_problem
-from support.seeded import problem_with_post_ops, seeded_problem
 
 from faltung import algorithms
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.split import ALGORITHM
 from faltung.problem import PASSES, TensorSpec
+from support.harness import check_candidate
+from support.problems import GPUS, make_problem
+from support.seeded import problem_with_post_ops, seeded_problem
 
 CUTS = ["batch2", "space2", "space4"]
 

@@ -3,10 +3,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import reference
-from support.compiling import recorded_launches
-from support.harness import assert_right, place, random_call, random_tensor
-from support.problems import GPUS, make_problem, spec
 
 from faltung.algorithms.base import Candidate, Extras, Runner, Unsupported
 from faltung.algorithms.finish import Finished, finish_attributes, raw_problem
@@ -14,6 +10,10 @@ from faltung.algorithms.finish_pass import KernelPass, TorchPass
 from faltung.algorithms.staging import LayoutCopy, Staged, staged_problem, staging_bytes
 from faltung.devices import describe
 from faltung.problem import PASSES, Epilogue, TensorSpec
+from support import reference
+from support.compiling import recorded_launches
+from support.harness import assert_right, place, random_call, random_tensor
+from support.problems import GPUS, make_problem, spec
 
 
 class Exact(Runner):

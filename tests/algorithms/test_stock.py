@@ -3,14 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import assert_right, check_candidate, random_call
-from support.problems import GPUS, make_problem
-from support.seeded import seeded_problem
 from torch.profiler import ProfilerActivity, profile
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.stock import ALGORITHM, inside_stock
 from faltung.problem import PASSES, ActivationStep, Epilogue
+from support.harness import assert_right, check_candidate, random_call
+from support.problems import GPUS, make_problem
+from support.seeded import seeded_problem
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support.harness import check_candidate
-from support.problems import make_problem
-from support.seeded import problem_with_post_ops, seeded_problem
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.winograd import ALGORITHM
+from support.harness import check_candidate
+from support.problems import make_problem
+from support.seeded import problem_with_post_ops, seeded_problem
 
 KINDS = ["forward", "dgrad"]
 PLAIN = {"stride": 1, "dilation": 1}

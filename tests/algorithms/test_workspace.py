@@ -5,14 +5,14 @@ import itertools
 
 import pytest
 import torch
-from support.harness import random_call
-from support.memory import peak_bytes
-from support.problems import DEVICE, GPUS, make_problem
-from support.seeded import problem_with_post_ops, seeded_problem
 
 from faltung import algorithms
 from faltung.algorithms.base import Unsupported
 from faltung.problem import PASSES
+from support.harness import random_call
+from support.memory import peak_bytes
+from support.problems import DEVICE, GPUS, make_problem
+from support.seeded import problem_with_post_ops, seeded_problem
 
 MIB = 2**20
 NEED_A_GPU = ("cudnn", "implicit_gemm", "depthwise")  # the interpreter's allocations are not a kernel's
@@ -35,7 +35,7 @@ HUGE = [
     {"size": (32800, 32800), "kernel": 3, "padding": 1, "channels": 2, "filters": 2, "groups": 2, "batch": 1},
     {"size": (10**6,), "kernel": 300000, "channels": 2, "filters": 2, "flip": True},
     {"size": (4000, 4000), "kernel": 3, "dilation": 1500, "stride": 100},
-    {"size": (4,), "kernel": 1, "channels": 30000, "filters": 30000},
+    {"size": (4,), "kernel": 1, "channels": 100000, "filters": 100000},
 ]
 
 

@@ -3,9 +3,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import reference
-from support.harness import assert_right
-from support.problems import DEVICE
 
 import faltung
 from faltung import selection
@@ -20,6 +17,9 @@ from faltung.frontend import state
 from faltung.problem import PASSES
 from faltung.selection.operands import random_operands
 from faltung.workloads import Layer, load
+from support import reference
+from support.harness import assert_right
+from support.problems import DEVICE
 
 LIMITS = ceilings.Ceilings(1e12, 1e11, 2.0)
 PLAIN = Layer(

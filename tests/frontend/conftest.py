@@ -3,7 +3,6 @@ import torch
 
 import faltung
 from faltung import selection
-from faltung.frontend import planning
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +13,6 @@ def fresh_faltung(monkeypatch):
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     torch.manual_seed(0)
     selection.reset()
-    planning.calls.clear()
     yield
     faltung.disable()
     torch.backends.cudnn.conv.fp32_precision = precision

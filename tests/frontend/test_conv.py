@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import reference
-from support.harness import random_tensor
-from support.problems import random_problem
 from torch.testing import assert_close
 
 import faltung
 from faltung.frontend.problems import layer_problems
 from faltung.problem import TensorSpec, dense_strides
+from support import reference
+from support.harness import random_tensor
+from support.problems import random_problem
 
 GEMM = faltung.Policy(force="gemm", search="heuristic")
 

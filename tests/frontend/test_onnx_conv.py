@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.onnx_cases import node_cases
 
 import faltung
+from support.onnx_cases import node_cases
 
 CASES = node_cases("Conv", "ConvTranspose", "ConvInteger", "QLinearConv")
 

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.reference import ACTIVATIONS
 from torch.testing import assert_close
 
 import faltung
 from faltung import Activation, Sum
+from support.reference import ACTIVATIONS
 
 ALPHAS = {"leaky_relu": 0.2, "clipped_relu": 2.0, "elu": 1.5}
 

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.onnx_cases import node_cases
 from torch.autograd import forward_ad
 
 import faltung
 from faltung import avg_pool, max_pool
+from support.onnx_cases import node_cases
 
 ONNX_CASES = node_cases("MaxPool", "AveragePool")
 POOLS = {"max": max_pool, "avg": avg_pool}

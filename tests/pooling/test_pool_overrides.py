@@ -6,12 +6,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import assert_within
 
 import faltung
 from faltung.frontend import pooling_aten, pooling_overrides
 from faltung.pooling import passes
 from faltung.pooling.windows import adaptive, fractional
+from support.harness import assert_within
 
 
 @pytest.fixture

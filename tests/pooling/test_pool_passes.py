@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from support.compiling import recorded_launches
-from support.harness import assert_within, place, random_tensor
-from support.problems import DEVICE, GPUS, LAYOUTS, spec
 
 from faltung.pooling import launches, passes
 from faltung.pooling.windows import Windows, adaptive, reflected, regular
+from support.compiling import recorded_launches
+from support.harness import assert_within, place, random_tensor
+from support.problems import DEVICE, GPUS, LAYOUTS, spec
 
 
 class Case(NamedTuple):

@@ -6,29 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
-from support import reference
-from support.problems import make_problem
 
 from faltung import algorithms, selection
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.frontend import planning
 from faltung.policy import Policy
 from faltung.selection import rules, timing
+from support import reference
+from support.problems import make_problem
 
 SOURCE = Path(selection.__file__).parents[2]
 
 
-def forget():
-    """What a new process would start with."""
-    selection.reset()
-    planning.calls.clear()
-
-
 @pytest.fixture(autouse=True)
 def new_process():
-    forget()
-    yield forget
-    forget()
+    selection.reset()
+    yield selection.reset
+    selection.reset()
 
 
 @pytest.fixture
@@ -101,7 +94,7 @@ class World:
         return self.plan(problem, **policy).candidate.id
 
     def restart(self):
-        forget()
+        selection.reset()
         for counter in (self.listed, self.built, self.timed):
             counter.clear()
 

@@ -2,8 +2,6 @@ import json
 
 import pytest
 import torch
-from support import reference
-from support.problems import GPUS, make_problem
 
 from faltung import selection
 from faltung.algorithms.base import Candidate
@@ -12,6 +10,8 @@ from faltung.policy import Policy
 from faltung.problem import ALIGNMENT
 from faltung.selection import filtering
 from faltung.selection.verification import random_operands
+from support import reference
+from support.problems import GPUS, make_problem
 
 pytestmark = pytest.mark.host
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.problems import make_problem, random_problem
 
 import faltung
 from faltung import selection
@@ -14,6 +13,7 @@ from faltung.policy import Policy
 from faltung.problem import PASSES
 from faltung.selection import plans
 from faltung.selection.verification import random_operands
+from support.problems import make_problem, random_problem
 
 
 @pytest.fixture

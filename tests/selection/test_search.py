@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.problems import GPUS, make_problem
 
 from faltung import selection
 from faltung.algorithms.base import Candidate
@@ -13,6 +12,7 @@ from faltung.policy import Policy
 from faltung.selection import failures, plan, ranking, trial, usage
 from faltung.selection.records import Entry
 from faltung.selection.verification import random_operands
+from support.problems import GPUS, make_problem
 
 pytestmark = pytest.mark.host
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.problems import make_problem
 
 from faltung import selection
 from faltung.errors import PlanFileError
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Epilogue, SumStep, TensorSpec
 from faltung.selection import environment, plans
+from support.problems import make_problem
 
 pytestmark = pytest.mark.host
 

@@ -2,14 +2,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import reference
-from support.problems import make_problem, random_problem
 
 from faltung.algorithms.base import Candidate
 from faltung.problem import ACTIVATIONS, PASSES, ActivationStep, Epilogue, SumStep, TensorSpec
 from faltung.selection import sampling
 from faltung.selection.operands import empty
 from faltung.selection.verification import Reference, random_operands
+from support import reference
+from support.problems import make_problem, random_problem
 
 DIRECT = Candidate("gemm:direct", 0, frozenset({"direct"}))
 FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

@@ -121,19 +121,25 @@ class KernelSum:
 
 
 class TorchSum:
+    MOST_CHANNELS = 2**12  # at a time, since each needs float64 sums
+
     def __init__(self, spec: TensorSpec, device: Device) -> None:
         self._spec, self._dtype = spec, _sum_dtype(spec)
         self._axes = [0, *range(2, len(spec.shape))]
         # A slice's aligned copy, and as much again for the reduction's own buffers.
         per_element = 2 * self._dtype.itemsize
         self._elements = slice_elements(spec, device, per_element)
-        self.workspace = self._elements * per_element + 3 * 8 * spec.shape[1]
+        self.workspace = self._elements * per_element + 3 * 8 * min(spec.shape[1], self.MOST_CHANNELS)
 
     def __call__(self, gradient: Tensor, out: Tensor) -> None:
-        total = torch.zeros_like(out, dtype=torch.float64)
-        for box in slices(self._spec, self._elements):
-            total[box[1]].add_(gradient[box].to(self._dtype, copy=True).sum(self._axes))
-        out.copy_(total)
+        for part, sums in zip(
+            gradient.split(self.MOST_CHANNELS, 1), out.split(self.MOST_CHANNELS), strict=True
+        ):
+            total = torch.zeros_like(sums, dtype=torch.float64)
+            for box in slices(replace(self._spec, shape=tuple(part.shape)), self._elements):
+                total[box[1]].add_(part[box].to(self._dtype, copy=True).sum(self._axes))
+            sums.copy_(total)
+            del total
 
 
 def bias_gradient_workspace(spec: TensorSpec, device: Device, partial_sums: bool) -> int:

@@ -35,6 +35,7 @@ class OptionGroup:
 
 
 def _option(panel: str, text: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
+    # Some Typer releases rename an option after a metavar that spells its name, so none does.
     return Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False, **more)
 
 
@@ -115,20 +116,20 @@ class Setup(OptionGroup):
     dtype: Annotated[
         str | None,
         _setup(
-            "float32, float16, bfloat16, float64 or int8. Default: bfloat16 on a GPU, else float32.", "DTYPE"
+            "float32, float16, bfloat16, float64 or int8. Default: bfloat16 on a GPU, else float32.", "TYPE"
         ),
     ] = None
     layout: Annotated[
         str | None,
         _setup(
-            "channels-first or channels-last. Default: channels-last on a GPU, else channels-first.", "LAYOUT"
+            "channels-first or channels-last. Default: channels-last on a GPU, else channels-first.", "ORDER"
         ),
     ] = None
     passes: Annotated[
-        str | None, _setup("Some of forward,dgrad,wgrad. Default: all; forward for int8.", "PASSES")
+        str | None, _setup("Some of forward,dgrad,wgrad. Default: all; forward for int8.", "LIST")
     ] = None
     device: Annotated[
-        str | None, _setup("cpu, cuda or cuda:N. Default: the GPU if there is one.", "DEVICE")
+        str | None, _setup("cpu, cuda or cuda:N. Default: the GPU if there is one.", "NAME")
     ] = None
 
     def target(self) -> Target:

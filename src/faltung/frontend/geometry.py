@@ -59,7 +59,7 @@ def _padding_pair(entry: Any) -> tuple[int, int]:
     return whole("padding", pair[0]), whole("padding", pair[1])
 
 
-def _padding_pairs(padding: Padding, rank: int) -> list[tuple[int, int] | None]:
+def padding_pairs(padding: Padding, rank: int) -> list[tuple[int, int] | None]:
     """None stands for "same"."""
     if not isinstance(padding, str):
         return [_padding_pair(entry) for entry in _each_axis("padding", padding, rank)]
@@ -126,7 +126,7 @@ def make_geometry(
         raise ValueError(
             f"output_padding={output_padding} must be smaller than stride={stride} or dilation={dilation}"
         )
-    pairs = _padding_pairs(padding, rank)
+    pairs = padding_pairs(padding, rank)
     axes = [
         _axis(
             x_shape[2 + i], (w_shape[2 + i] - 1) * dilation[i] + 1, stride[i], pairs[i], transposed, added[i]

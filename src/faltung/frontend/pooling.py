@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from faltung.frontend import pooling_autograd, pooling_ops
-from faltung.frontend.geometry import Padding, PerAxis, _padding_pairs, per_axis
+from faltung.frontend.geometry import Padding, PerAxis, padding_pairs, per_axis
 from faltung.frontend.layouts import looks_channels_last
 from faltung.frontend.problems import FLOATS
 
@@ -33,7 +33,7 @@ def _geometry(
     stride = kernel if stride is None else per_axis("stride", stride, len(size), 1)
     dilation = per_axis("dilation", dilation, len(size), 1)
     flat: list[int] = []
-    for i, pair in enumerate(_padding_pairs(padding, len(size))):
+    for i, pair in enumerate(padding_pairs(padding, len(size))):
         if pair is None:
             last_start = (size[i] - 1) // stride[i] * stride[i]
             total = max(last_start + (kernel[i] - 1) * dilation[i] + 1 - size[i], 0)

@@ -364,7 +364,8 @@ def convolve(
             right = _load_weights(columns, depth, source_channels, layout, form)
             total = _multiply(left, right, total, source_shift, weight_shift, form)
         _store(
-            total, target, tile, channel, channel_mask, phase_of, epilogue, target_strides, axes, phases, layout, form
+            total, target, tile, channel, channel_mask, phase_of, epilogue, target_strides,
+            axes, phases, layout, form,
         )  # fmt: skip
     else:
         depths, weights = (), ()
@@ -379,6 +380,6 @@ def convolve(
                 left = _load_source(rows, depths[k], source_zero, layout, form)
                 total = _multiply(left, weights[k], total, source_shift, weight_shift, form)
             _store(
-                total, target, row_tile, channel, channel_mask, phase_of, epilogue, target_strides, axes, phases,
-                layout, form,
+                total, target, row_tile, channel, channel_mask, phase_of, epilogue, target_strides,
+                axes, phases, layout, form,
             )  # fmt: skip

@@ -163,6 +163,8 @@ def prefetch(problem: Problem, policy: Policy) -> None:
 def reset() -> None:
     """Forget the plans and statistics in memory. The store stays."""
     with exclusively():
+        for plan in _plans.values():
+            plan.provisional = True  # whoever still holds it plans again
         _plans.clear()
         usage.reset()
         store.reset()

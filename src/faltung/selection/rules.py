@@ -1,6 +1,9 @@
 """Fixed rules: which algorithms to prefer for a kind of layer, and how many candidates of each to time."""
 
+import math
 from typing import NamedTuple
+
+import torch
 
 from faltung.problem import Problem
 
@@ -21,7 +24,29 @@ def _on_cpu(problem: Problem) -> dict[str, int]:
 
 
 def _on_gpu(problem: Problem) -> dict[str, int]:
-    fall_backs = {"gemm": 0, "split": 0, "per_group": 0, "fft": 0, "winograd": 0}
     if problem.groups > 1 and problem.group_channels == 1:
-        return {"depthwise": 4, "torch": 1, "implicit_gemm": 0, "cudnn": 0, **fall_backs}
-    return {"cudnn": 6, "implicit_gemm": 4, "torch": 1, **fall_backs}
+        leaders = {"depthwise": 4, "implicit_gemm": 0, "cudnn": 0}
+    elif _suits_own_kernel(problem):
+        leaders = {"implicit_gemm": 5, "cudnn": 4}
+    else:
+        leaders = {"cudnn": 8, "implicit_gemm": 2}
+    others = {"torch": 1, "gemm": 2 * _is_patch_embedding(problem), "fft": 2 * _has_long_kernel(problem)}
+    return leaders | others | {"split": 0, "per_group": 0, "winograd": 0}
+
+
+def _is_patch_embedding(problem: Problem) -> bool:
+    return problem.kernel == problem.stride and problem.taps >= 16
+
+
+def _has_long_kernel(problem: Problem) -> bool:
+    return problem.taps >= 256 * math.prod(problem.stride)
+
+
+def _suits_own_kernel(problem: Problem) -> bool:
+    """cuDNN's tiles are made for wide layers, and it sums no bias gradient."""
+    if problem.is_integer:
+        return True
+    if problem.dtype == torch.float32 and not problem.tf32:
+        return False
+    narrowest = min(problem.group_channels, problem.group_filters)
+    return narrowest <= 32 or (problem.bias_grad and narrowest <= 64)

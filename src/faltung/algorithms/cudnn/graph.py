@@ -99,8 +99,9 @@ def pointwise_nodes(problem: Problem) -> list[Pointwise]:
         nodes.append(Pointwise("mul", None, shape, torch.float32, attrgetter("scale")))
     sums = iter(range(len(epilogue.sums)))
     for step in epilogue.steps:
-        is_sum = isinstance(step, SumStep)
-        nodes.append(_sum(step, next(sums), result) if is_sum else _activation(step, problem))
+        nodes.append(
+            _sum(step, next(sums), result) if isinstance(step, SumStep) else _activation(step, problem)
+        )
     if epilogue.bias and not epilogue.scale and epilogue.steps and isinstance(epilogue.steps[0], SumStep):
         nodes[:2] = nodes[1], nodes[0]  # the precompiled engines match only a sum before the bias
     return nodes

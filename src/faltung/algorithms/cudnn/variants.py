@@ -32,6 +32,8 @@ class Variant(NamedTuple):
         if self.staged or self.padded:
             inner = staged_problem(inner, "xwy", ALIGNMENT // problem.dtype.itemsize if self.padded else 1)
         check_geometry(inner)
+        if inner.result.dtype == torch.int32:  # the engines that accept it write the bits of floats
+            raise Unsupported("gives no int32 sums, and takes integers only with a scale, bias or post-op")
         if not has_one_layout(inner):
             raise Unsupported("without copies, takes only dense, aligned tensors in one layout")
         if self.fused:

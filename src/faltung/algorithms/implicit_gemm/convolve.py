@@ -86,7 +86,7 @@ def group_widths(problem: Problem) -> tuple[int, int]:
 
 
 def channel_pitch(source: TensorSpec, channels: int, taps: int, depth: int) -> int:
-    """The depth that one tap takes. Whole tiles a tap keep its arithmetic scalar; a tight pitch wastes none."""
+    """The depth of one tap. Whole tiles keep its arithmetic scalar; a tight pitch wastes none."""
     whole = round_up(channels, depth)
     tolerated = 2 if positions_adjacent(source) else 1.1
     return whole if taps == 1 or whole <= tolerated * channels else channels

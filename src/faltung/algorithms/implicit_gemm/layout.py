@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -45,7 +46,7 @@ def merged_stride(spec: TensorSpec, start: int, stop: int) -> int | None:
     live = [
         (n, s) for n, s in zip(spec.shape[2:][start:stop], spec.strides[2:][start:stop], strict=True) if n > 1
     ]
-    if any(outer != size * inner for (_, outer), (size, inner) in zip(live, live[1:], strict=False)):
+    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(live)):
         return None
     return live[-1][1] if live else 0
 
