@@ -87,6 +87,11 @@ class TensorSpec:
         return self.numel * self.dtype.itemsize
 
     @property
+    def vector_length(self) -> int:
+        """Elements in the widest memory access."""
+        return ALIGNMENT // self.dtype.itemsize
+
+    @property
     def span(self) -> int:
         """Elements of storage from the first element to the last."""
         if self.numel == 0:

@@ -6,10 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.algorithms import depthwise_runners
 from faltung.algorithms.base import Unsupported
-from faltung.algorithms.depthwise import ALGORITHM
-from faltung.algorithms.depthwise_geometry import Tile
+from faltung.algorithms.depthwise import ALGORITHM, runners
+from faltung.algorithms.depthwise.geometry import Tile
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support import reference
 from support.harness import check_candidate, place, random_call
@@ -91,7 +90,7 @@ def test_the_first_candidate_of_a_transposed_3d_layer(kind):
 @pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize("seed", [2, 5])
 def test_64_bit_offsets(kind, seed, monkeypatch):
-    monkeypatch.setattr(depthwise_runners, "needs_wide_offsets", lambda *specs: True)
+    monkeypatch.setattr(runners, "needs_wide_offsets", lambda *specs: True)
     check_candidate(*random_case(seed, kind))
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.algorithms import gemm_direct, gemm_im2col, products
+from faltung.algorithms import products
 from faltung.algorithms.base import Extras, Unsupported
-from faltung.algorithms.gemm import ALGORITHM
+from faltung.algorithms.gemm import ALGORITHM, direct, im2col
 from faltung.problem import PASSES, TensorSpec
 from support.harness import check_candidate, random_call
 from support.problems import GPUS, LAYOUTS, make_problem
@@ -106,7 +106,7 @@ def half_products_on_a_cpu(monkeypatch):
     monkeypatch.setattr(
         torch, "baddbmm", lambda total, *pair, **options: total.add_(product(*pair, **options))
     )
-    for module in (gemm_direct, gemm_im2col):
+    for module in (direct, im2col):
         monkeypatch.setattr(module, "has_half_products", lambda dtype, _: dtype in products.HALVES)
 
 

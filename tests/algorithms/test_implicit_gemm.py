@@ -197,8 +197,8 @@ def test_ids_that_cannot_serve_are_refused(details):
 @pytest.mark.parametrize("kind", PASSES)
 def test_compiles(gpu, kind):
     problem = make_problem(
-        kind, (56, 56), 3, batch=8, channels=64, filters=64, stride=2, padding=1, dtype=torch.bfloat16, bias=True,
-        device=GPUS[gpu],
+        kind, (56, 56), 3, batch=8, channels=64, filters=64, stride=2, padding=1, dtype=torch.bfloat16,
+        bias=True, device=GPUS[gpu],
     )  # fmt: skip
     with recorded_launches() as launches:
         ALGORITHM.build(problem, listed(problem)[0])

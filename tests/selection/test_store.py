@@ -86,7 +86,7 @@ def test_a_lying_record_can_not_break_the_limit(rivals, cache_dir):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "value"), [(environment, "_source_hash", "edited"), (torch, "get_num_threads", 999)]
+    ("owner", "name", "value"), [(environment, "source_hash", "edited"), (torch, "get_num_threads", 999)]
 )
 def test_other_code_or_threads_tune_again(rivals, monkeypatch, owner, name, value):
     rivals.choose()
@@ -145,7 +145,17 @@ def test_import_merges_and_clear_removes_only_records(rivals, exported, cache_di
     assert [path.name for path in cache_dir.iterdir()] == ["notes.json"]
 
 
-@pytest.mark.parametrize("name", ["device", "torch", "faltung"])
+@pytest.mark.parametrize("search", ["measure", "stored"])
+@pytest.mark.parametrize("imported", [False, True])
+def test_an_earlier_releases_plan_file_serves_after_a_new_check(rivals, exported, imported, search):
+    edit(exported, lambda data: data["plans"][0]["environment"].update(faltung="earlier"))
+    if imported:
+        assert plans.import_plans(exported, Policy()) == 1
+    assert rivals.choose(plans=None if imported else exported, deny=["fft"], search=search) == "gemm:second"
+    assert (selection.stats().timed, selection.stats().checked) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["device", "torch"])
 def test_a_partly_foreign_file_is_refused_whole_and_by_name(rivals, exported, name):
     def add_foreign_plan(data):
         ours = data["plans"][0]

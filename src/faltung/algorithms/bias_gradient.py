@@ -9,15 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.algorithms.finish_tiles import (
-    Rows,
-    power_of_two_above,
-    runs_kernels,
-    slice_elements,
-    slices,
-    vector_length,
-)
+from faltung.algorithms.finish_tiles import Rows, runs_kernels, slice_elements, slices
 from faltung.devices import allocate
+from faltung.integers import power_of_two_from
 from faltung.launch.arguments import Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Device, TensorSpec
@@ -41,7 +35,7 @@ class _Stage(NamedTuple):
 
     @property
     def tile_rows(self) -> int:
-        return 32 * self.warps * vector_length(self.source) // self.tile_channels
+        return 32 * self.warps * self.source.vector_length // self.tile_channels
 
     @property
     def total_steps(self) -> int:
@@ -76,9 +70,9 @@ def _sum_dtype(spec: TensorSpec) -> torch.dtype:
 def _single_stage(spec: TensorSpec) -> _Stage:
     """Narrow tiles, because only the channels are shared out among programs."""
     if spec.live_strides[1] == 1:
-        return _Stage(spec, 2 * vector_length(spec), warps=16)
+        return _Stage(spec, 2 * spec.vector_length, warps=16)
     # Where rows load one by one, several channels share the work of finding each.
-    whole_vectors = math.prod(spec.shape[2:]) % vector_length(spec) == 0
+    whole_vectors = math.prod(spec.shape[2:]) % spec.vector_length == 0
     return _Stage(spec, 1 if whole_vectors or spec.shape[1] < 8 else 8, warps=16)
 
 
@@ -87,13 +81,13 @@ def _stages(spec: TensorSpec, device: Device, partial_sums: bool) -> list[_Stage
     small = spec.nbytes // channels * single.tile_channels <= SMALL_BYTES
     if not partial_sums or small or single.channel_tiles >= device.multiprocessors:
         return [single]
-    source, vector = spec, vector_length(spec)
+    source, vector = spec, spec.vector_length
     if spec.is_channels_last and channels > 1 and channels % vector:
         # Several rows side by side make whole vectors; the second stage sums them too.
         width = channels * math.gcd(spec.numel // channels, vector)
         source = replace(spec, shape=(spec.numel // width, width), strides=(width, 1))
     widest = 8 * vector if source.live_strides[1] == 1 else 8
-    first = _Stage(source, min(widest, power_of_two_above(source.shape[1])), warps=8)
+    first = _Stage(source, min(widest, power_of_two_from(source.shape[1])), warps=8)
     wanted = -(-PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // first.channel_tiles)
     steps = -(-first.total_steps // wanted)
     first = first._replace(parts=-(-first.total_steps // steps))

@@ -15,15 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faltung.algorithms.base import NO_EXTRAS, Extras
-from faltung.algorithms.finish_tiles import (
-    Rows,
-    power_of_two_above,
-    runs_kernels,
-    slice_elements,
-    slices,
-    vector_length,
-)
+from faltung.algorithms.finish_tiles import Rows, runs_kernels, slice_elements, slices
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
+from faltung.integers import power_of_two_from
 from faltung.launch.arguments import Const, Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import TRITON_TYPES, Launch
 from faltung.problem import Device, Epilogue, SumStep, TensorSpec
@@ -60,10 +54,10 @@ class KernelPass:
         }
         alike = all((spec.shape, spec.live_strides) == (target.shape, target.live_strides) for spec in specs)
         # Tiles load a channel's bias once for many rows, but only rows of whole vectors suit them.
-        ragged = target.is_channels_last and channels % vector_length(source) != 0
+        ragged = target.is_channels_last and channels % source.vector_length != 0
         if finishes and alike and (ragged or (target.is_channels_first and not target.is_channels_last)):
             plane = math.prod(target.shape[2:]) if target.is_channels_first else 1
-            run = math.gcd(plane, vector_length(source))
+            run = math.gcd(plane, source.vector_length)
             kernel, programs = finish_flat, -(-target.numel // TILE)
             arguments |= {
                 "epilogue": epilogue_argument(epilogue, lambda _: (Const(1), Const(0))),
@@ -75,7 +69,7 @@ class KernelPass:
             }
         else:
             rows = Rows(target.shape, specs)
-            tile_channels = min(64, power_of_two_above(channels))
+            tile_channels = min(64, power_of_two_from(channels))
             channel_tiles, tile_rows = -(-channels // tile_channels), TILE // tile_channels
             source_rows = min(rows.count, source.numel // source.shape[1])
             kernel, programs = copy_tiles, channel_tiles * -(-rows.count // tile_rows)

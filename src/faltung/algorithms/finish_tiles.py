@@ -9,19 +9,11 @@ from typing import Any
 
 from faltung.launch.arguments import divisor, hinted
 from faltung.launch.kernel import triton_unavailable
-from faltung.problem import ALIGNMENT, Device, Ints, TensorSpec
+from faltung.problem import Device, Ints, TensorSpec
 
 
 def runs_kernels(device: Device) -> bool:
     return device.is_gpu and triton_unavailable(device) is None
-
-
-def vector_length(spec: TensorSpec) -> int:
-    return ALIGNMENT // spec.dtype.itemsize
-
-
-def power_of_two_above(value: int) -> int:
-    return 1 << (value - 1).bit_length()
 
 
 class Rows:
@@ -39,7 +31,7 @@ class Rows:
                 self._axes.append(axis)
                 sizes.append(size)
         self.count = math.prod(sizes)
-        self.run = math.gcd(sizes[-1], max(map(vector_length, specs))) if len(sizes) > 1 else 1
+        self.run = math.gcd(sizes[-1], max(spec.vector_length for spec in specs)) if len(sizes) > 1 else 1
         inner_sizes = (sizes[-1] // self.run, *sizes[-2:0:-1])
         # For `kernels.finish.coordinates_of`.
         self.arguments = {

@@ -12,11 +12,11 @@ import torch
 from faltung.problem import Device
 
 Environment = dict[str, str]
-THREADS = "threads"
+THREADS, SOURCE = "threads", "faltung"
 
 
 @functools.cache
-def _source_hash() -> str:
+def source_hash() -> str:
     package, digest = Path(__file__).parent.parent, hashlib.sha256()
     for folder in ("algorithms", "kernels", "launch"):
         for path in sorted((package / folder).rglob("*.py")):
@@ -32,7 +32,7 @@ def _installed(*distributions: str) -> str:
 
 
 def environment_of(device: Device) -> Environment:
-    common = {"type": device.type, "faltung": _source_hash(), "torch": str(torch.__version__)}
+    common = {"type": device.type, SOURCE: source_hash(), "torch": str(torch.__version__)}
     if not device.is_gpu:
         return {**common, "device": device.name, THREADS: str(torch.get_num_threads())}
     return {
@@ -45,8 +45,14 @@ def environment_of(device: Device) -> Environment:
 
 
 def differences(recorded: Environment, present: Environment) -> list[str]:
-    """Launchers and DataLoader workers change the thread count, so it makes no plan file foreign."""
-    names = ["device"] if recorded.get("type") != present["type"] else sorted(present.keys() - {THREADS})
+    """What makes a plan file foreign.
+
+    Not the thread count, which launchers and DataLoader workers change, nor Faltung's own source: a plan
+    file outlives the release that wrote it, and its choices are checked again.
+    """
+    names = (
+        ["device"] if recorded.get("type") != present["type"] else sorted(present.keys() - {THREADS, SOURCE})
+    )
     return [
         f"{name} {recorded.get(name)!r} (here {present[name]!r})"
         for name in names

@@ -19,7 +19,14 @@ from faltung.policy import Policy
 from faltung.problem import Device, Problem
 from faltung.selection import ranking, shapes, store
 from faltung.selection.encoding import FORMAT, MALFORMED, decode_record, digest, encode_record, typed
-from faltung.selection.environment import THREADS, Environment, differences, environment_of
+from faltung.selection.environment import (
+    SOURCE,
+    THREADS,
+    Environment,
+    differences,
+    environment_of,
+    source_hash,
+)
 from faltung.selection.failures import log
 from faltung.selection.listing import Listing
 from faltung.selection.records import Entry, Record
@@ -46,7 +53,8 @@ class StoredPlan:
     @property
     def is_current(self) -> bool:
         """Whether it was made on a device like one here, with the versions that are installed."""
-        return not _foreign(self.record.environment)
+        environment = self.record.environment
+        return environment.get(SOURCE) == source_hash() and not _foreign(environment)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -93,6 +101,10 @@ def import_plans(path: str | os.PathLike[str], policy: Policy) -> int:
         environment = dict(plan.record.environment)
         if THREADS in environment:
             environment[THREADS] = str(torch.get_num_threads())
+        if environment.get(SOURCE) != source_hash():  # another release's kernels are checked again
+            environment[SOURCE] = source_hash()
+            for entry in plan.record.entries.values():
+                entry.right = entry.error = None
         record = target.load(plan.problem, environment)
         record.absorb(plan.record)
         if not target.save(record):

@@ -13,16 +13,14 @@ from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.fields import pack_fields
 from faltung.algorithms.implicit_gemm.layout import (
-    cdiv,
     collapsed,
     merged_stride,
     positions_adjacent,
     reads_inside,
-    round_up,
     unit_or_any,
-    vector_length,
     weight_walk,
 )
+from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import (
     Const,
     Multiple,
@@ -64,7 +62,7 @@ def walks_of(problem: Problem) -> list[Walk]:
             walks.append(Walk(size, k, p - (k - 1) * d, 1, d, 1, pointwise))
         else:
             common = math.gcd(s, d)
-            walks.append(Walk(cdiv(size, s), cdiv(k, s // common), p // s, 1, d // common, s, False))
+            walks.append(Walk(ceil_div(size, s), ceil_div(k, s // common), p // s, 1, d // common, s, False))
     return walks
 
 
@@ -76,7 +74,7 @@ def can_band(walk: Walk) -> bool:
 def banded(walk: Walk, band: int) -> Walk:
     if band == 1:
         return walk
-    rows = cdiv(walk.rows, band * walk.dilation) * walk.dilation
+    rows = ceil_div(walk.rows, band * walk.dilation) * walk.dilation
     return walk._replace(rows=rows, taps=walk.taps + (band - 1) * walk.step)
 
 
@@ -101,10 +99,10 @@ class Tiling:
         self.source_channels, self.target_channels = (width * config.pack for width in group_widths(problem))
         self.taps = math.prod(walk.taps for walk in self.walks)
         self.pitch = channel_pitch(problem.first, self.source_channels, self.taps, config.depth)
-        self.steps = cdiv(self.taps * self.pitch, config.depth)
+        self.steps = ceil_div(self.taps * self.pitch, config.depth)
         self.rows = problem.batch * math.prod(walk.rows for walk in self.walks)
-        self.row_tiles = cdiv(self.rows, config.rows)
-        self.column_tiles = cdiv(self.target_channels, config.columns // config.band)
+        self.row_tiles = ceil_div(self.rows, config.rows)
+        self.column_tiles = ceil_div(self.target_channels, config.columns // config.band)
         self.packs = problem.groups // config.pack
         self.phases = math.prod(walk.phases for walk in self.walks)
         weight_tiles = self.column_tiles * self.packs * self.phases
@@ -184,7 +182,7 @@ def _target_run(problem: Problem, walks: list[Walk], band: int) -> int:
     )
     if not flat or not positions_adjacent(target):
         return int(flat)
-    return math.gcd(math.prod(target.shape[2:]), vector_length(target))
+    return math.gcd(math.prod(target.shape[2:]), target.vector_length)
 
 
 def _flat_strides(spec: TensorSpec) -> tuple[Any, ...]:
@@ -198,10 +196,10 @@ def _launch(problem: Problem, config: Config) -> Launch:
     tiling = Tiling(problem, config)
     walks, last = tiling.walks, tiling.walks[-1]
     in_runs = positions_adjacent(source) and last.pointwise and last.step == source.strides[-1] == 1
-    source_run = math.gcd(last.rows, vector_length(source)) if in_runs else 1
+    source_run = math.gcd(last.rows, source.vector_length) if in_runs else 1
     target_run = _target_run(problem, walks, config.band)
     channel_run = (
-        math.gcd(tiling.pitch, vector_length(source)) if tiling.pitch % config.depth else config.depth
+        math.gcd(tiling.pitch, source.vector_length) if tiling.pitch % config.depth else config.depth
     )
     weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
 

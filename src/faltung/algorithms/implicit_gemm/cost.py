@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from faltung.algorithms.implicit_gemm import convolve, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
-from faltung.algorithms.implicit_gemm.layout import cdiv, vector_length
+from faltung.integers import ceil_div
 from faltung.problem import Problem, TensorSpec
 
 
@@ -59,8 +59,8 @@ def _vector(spec: TensorSpec, channels: int, along_positions: bool) -> int:
     if not spec.aligned:
         return 1
     if spec.live_strides[1] == 1:
-        return math.gcd(channels, vector_length(spec))
-    return math.gcd(spec.shape[-1], vector_length(spec)) if along_positions else 1
+        return math.gcd(channels, spec.vector_length)
+    return math.gcd(spec.shape[-1], spec.vector_length) if along_positions else 1
 
 
 def _convolve_work(problem: Problem, config: Config) -> Work:
@@ -78,10 +78,10 @@ def _convolve_work(problem: Problem, config: Config) -> Work:
     )
     return Work(
         programs=tiling.programs,
-        tiles=cdiv(tiling.row_tiles, tiling.row_programs),
+        tiles=ceil_div(tiling.row_tiles, tiling.row_programs),
         steps=steps,
         left_vector=_vector(problem.first, tiling.source_channels, last.pointwise and last.step == 1),
-        right_vector=math.gcd(adjacent, vector_length(w)) if w.aligned else 1,
+        right_vector=math.gcd(adjacent, w.vector_length) if w.aligned else 1,
         result_vector=_vector(problem.result, tiling.target_channels, tiling.phases == 1),
         left_share=used_depth * tiling.steps / steps,
         right_share=in_band * used_columns / config.pack,
@@ -158,7 +158,7 @@ def microseconds(
     stored_bytes = config.rows * config.columns * work.result_share * problem.result.dtype.itemsize
     busy = (
         work.steps * multiply,
-        work.steps * rates.shared * (2 * left + streamed + cdiv(config.rows, 64) * right) * size / 128,
+        work.steps * rates.shared * (2 * left + streamed + ceil_div(config.rows, 64) * right) * size / 128,
         rates.cache
         * (work.steps * (left * work.left_share + streamed * work.right_share) * size + stored_bytes),
         work.steps * issue + rates.store * stores + rates.locate * located,
@@ -173,10 +173,10 @@ def microseconds(
     alone = work.tiles * (loop + rates.own_store * stores + rates.tile_delay) + rates.program_delay
     alone += config.resident and work.steps * (rates.plain_delay + rates.cache * right * size)
 
-    programs = cdiv(work.programs, multiprocessors)
+    programs = ceil_div(work.programs, multiprocessors)
     limits = (
         *(programs * work.tiles * time for time in busy),
-        cdiv(programs, slots(problem, config, work)) * alone,
+        ceil_div(programs, slots(problem, config, work)) * alone,
         rates.memory * (problem.x.nbytes + problem.w.nbytes + problem.y.nbytes) / multiprocessors,
     )
     kernel = sum(limit**4 for limit in limits) ** 0.25  # they overlap, but never perfectly

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from faltung.algorithms.implicit_gemm.layout import power_of_two_from
+from faltung.integers import power_of_two_from
 
 WANTED_BITS = 0b11
 

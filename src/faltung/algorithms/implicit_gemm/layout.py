@@ -6,24 +6,9 @@ import itertools
 import math
 from dataclasses import replace
 
+from faltung.integers import round_up
 from faltung.launch.arguments import Const
-from faltung.problem import ALIGNMENT, ROLES, Ints, Problem, Role, SumStep, TensorSpec, dense_strides
-
-
-def cdiv(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return cdiv(value, multiple) * multiple
-
-
-def power_of_two_from(value: int) -> int:
-    return 1 << (value - 1).bit_length()
-
-
-def vector_length(spec: TensorSpec) -> int:
-    return ALIGNMENT // spec.dtype.itemsize
+from faltung.problem import ROLES, Ints, Problem, Role, SumStep, TensorSpec, dense_strides
 
 
 def unit_or_any(value: int) -> Const | int:
@@ -117,7 +102,7 @@ def with_copies(problem: Problem, copies: str) -> Problem:
         if may_pad and is_read and role in copies and ("w" in copies or problem.kind == "wgrad"):
             # Half a vector is enough for an image's few channels.
             few = counts[role] <= 4 and problem.dtype.itemsize > 1
-            counts[role] = 4 if few else round_up(counts[role], vector_length(problem.first))
+            counts[role] = 4 if few else round_up(counts[role], problem.first.vector_length)
     shapes: dict[Role, Ints] = {
         "x": (problem.batch, counts["x"], *problem.x.shape[2:]),
         "w": (counts["y"], counts["x"] // problem.groups, *problem.kernel),

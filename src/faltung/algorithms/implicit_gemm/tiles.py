@@ -10,13 +10,8 @@ from dataclasses import replace
 
 from faltung.algorithms.implicit_gemm import convolve, cost, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
-from faltung.algorithms.implicit_gemm.layout import (
-    cdiv,
-    collapsed,
-    power_of_two_from,
-    vector_length,
-    with_copies,
-)
+from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
+from faltung.integers import ceil_div, power_of_two_from
 from faltung.problem import ROLES, Problem
 
 LISTED = 12
@@ -63,7 +58,7 @@ def _warps(rows: int, columns: int) -> tuple[int, ...]:
 def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
     may_band = convolve.can_band(convolve.walks_of(problem)[-1]) and not problem.epilogue.weight_zero_point
     source_width, target_width = convolve.group_widths(problem)
-    vector, total_depth = vector_length(problem.first), source_width * pack * problem.taps
+    vector, total_depth = problem.first.vector_length, source_width * pack * problem.taps
     depths = [4 * vector] + [8 * vector] * (total_depth > 4 * vector)
     for width, band in itertools.product(_widths(target_width * pack), (1, 2, 4, 8) if may_band else (1,)):
         columns = max(16, width * band)
@@ -83,27 +78,27 @@ def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
 
 def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
     kernel = problem.kernel[-1]
-    bands = {1, 2, 4, *(cdiv(kernel, parts) for parts in (1, 2, 3))} if wgrad.can_shift(problem) else {1}
+    bands = {1, 2, 4, *(ceil_div(kernel, parts) for parts in (1, 2, 3))} if wgrad.can_shift(problem) else {1}
     for width, band in itertools.product(_widths(problem.group_filters * pack), sorted(bands)):
         columns = max(16, width * power_of_two_from(band))
-        total_rows = problem.group_channels * pack * problem.taps // kernel * cdiv(kernel, band)
+        total_rows = problem.group_channels * pack * problem.taps // kernel * ceil_div(kernel, band)
         for rows in _widths(max(total_rows, 64)):
             if (band > 1 and (columns > 128 or band > kernel)) or rows < 64 or rows * columns > 256 * 128:
                 continue
-            depth = 8 * vector_length(problem.x) * (2 if rows + columns <= 96 else 1)
+            depth = 8 * problem.x.vector_length * (2 if rows + columns <= 96 else 1)
             for warps, (box, stages) in itertools.product(
                 _warps(rows, columns), ((depth, 3), (depth, 4), (depth // 2, 4))
             ):
                 config = Config(rows, columns, box, warps, stages, band, pack)
                 slots = cost.slots(problem, config, cost.work_of(problem, config))
-                for share in sorted({slots, cdiv(slots, 2), 0.5, 0}):
+                for share in sorted({slots, ceil_div(slots, 2), 0.5, 0}):
                     yield replace(config, split=int(share * problem.device.multiprocessors))
 
 
 def _needs_no_workspace(problem: Problem) -> Config:
     """Small tiles: without splits, only they give the weight gradient more than a few programs."""
     if problem.kind == "wgrad":
-        return Config(32, 16, 32 * vector_length(problem.x) // 2, 4, 3)
+        return Config(32, 16, 32 * problem.x.vector_length // 2, 4, 3)
     columns = max(16, min(64, power_of_two_from(convolve.group_widths(problem)[1])))
     return Config(128, columns, 32, 4, 3)
 

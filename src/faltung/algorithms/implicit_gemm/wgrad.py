@@ -14,17 +14,14 @@ from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.fields import pack_fields
 from faltung.algorithms.implicit_gemm.layout import (
-    cdiv,
     collapsed,
     positions_adjacent,
-    power_of_two_from,
     reads_inside,
-    round_up,
     unit_or_any,
-    vector_length,
     weight_walk,
 )
 from faltung.devices import allocate
+from faltung.integers import ceil_div, power_of_two_from, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Ints, Problem, TensorSpec
@@ -62,15 +59,15 @@ class Tiling:
 
     def __init__(self, problem: Problem, config: Config) -> None:
         x, y = problem.x, problem.y
-        self.taps = (*problem.kernel[:-1], cdiv(problem.kernel[-1], config.band))
+        self.taps = (*problem.kernel[:-1], ceil_div(problem.kernel[-1], config.band))
         overhang = (config.band - 1) * problem.dilation[-1]
         self.positions = (problem.batch, *y.shape[2:-1], y.shape[-1] + overhang)
         adjacent = positions_adjacent(x) or positions_adjacent(y)
         in_runs = adjacent and config.band == 1 and problem.stride[-1] <= 32
-        self.pixel_run = math.gcd(y.shape[-1], vector_length(y)) if in_runs else 1
+        self.pixel_run = math.gcd(y.shape[-1], y.vector_length) if in_runs else 1
         runs = (*self.positions[:-1], self.positions[-1] // self.pixel_run)
         self.box_bits = box_bits(runs, problem.stride, (config.depth // self.pixel_run).bit_length() - 1)
-        self.boxes_along = [cdiv(size, 1 << bits) for size, bits in zip(runs, self.box_bits, strict=True)]
+        self.boxes_along = [ceil_div(size, 1 << bits) for size, bits in zip(runs, self.box_bits, strict=True)]
         self.boxes = math.prod(self.boxes_along)
 
         self.channels, self.filters = (
@@ -78,12 +75,12 @@ class Tiling:
             problem.group_filters * config.pack,
         )
         self.width = config.columns // power_of_two_from(config.band)
-        self.row_tiles = cdiv(math.prod(self.taps) * self.channels, config.rows)
-        self.column_tiles = cdiv(self.filters, self.width)
+        self.row_tiles = ceil_div(math.prod(self.taps) * self.channels, config.rows)
+        self.column_tiles = ceil_div(self.filters, self.width)
         self.packs = problem.groups // config.pack
         self.tiles = self.row_tiles * self.column_tiles * self.packs
-        self.boxes_per_split = cdiv(self.boxes, max(1, config.split // self.tiles))
-        self.splits = cdiv(self.boxes, self.boxes_per_split)
+        self.boxes_per_split = ceil_div(self.boxes, max(1, config.split // self.tiles))
+        self.splits = ceil_div(self.boxes, self.boxes_per_split)
         self.split_floats = round_up(problem.w.numel + problem.bias_grad * y.shape[1], PARTIALS_BLOCK)
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
@@ -133,7 +130,7 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
         return Channels(hinted(count, spec.dtype), stride, hinted(result_stride, result.dtype), per_group)
 
     origin, tap_strides = weight_walk(problem, result.live_strides[2:])
-    channel_run = math.gcd(tiling.channels, vector_length(x))
+    channel_run = math.gcd(tiling.channels, x.vector_length)
     chain = LONGEST_SUM // config.depth
     partial_sums = TensorSpec.dense((tiling.splits, tiling.split_floats), torch.float32)
     arguments = {
@@ -194,7 +191,7 @@ def _sum_splits(problem: Problem, tiling: Tiling) -> Launch:
         "BLOCK": block,
         "WIDE": needs_wide_offsets(w) or tiling.workspace >= 2**32,
     }
-    return Launch(sum_splits, (cdiv(tiling.split_floats, block),), problem.device, arguments, num_warps=8)
+    return Launch(sum_splits, (ceil_div(tiling.split_floats, block),), problem.device, arguments, num_warps=8)
 
 
 class WeightGradient(Runner):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from faltung.algorithms.depthwise_geometry import Geometry, ceil_div
+from faltung.algorithms.depthwise.geometry import Geometry
+from faltung.integers import ceil_div
 from faltung.problem import TensorSpec
 
 # All in clocks of one multiprocessor.

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
-from faltung.algorithms.depthwise_geometry import Geometry, Tile, ceil_div, channel_access, tap_strides
+from faltung.algorithms.depthwise.geometry import Geometry, Tile, channel_access, tap_strides
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.devices import allocate
+from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Device, Problem, TensorSpec, dense_strides

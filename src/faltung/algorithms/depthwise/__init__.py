@@ -11,10 +11,11 @@ from dataclasses import replace
 import torch
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.depthwise_cost import clocks, copy_clocks
-from faltung.algorithms.depthwise_geometry import Geometry, Tile, ceil_div
-from faltung.algorithms.depthwise_runners import Convolve, WeightGradient, workspace
+from faltung.algorithms.depthwise.cost import clocks, copy_clocks
+from faltung.algorithms.depthwise.geometry import Geometry, Tile
+from faltung.algorithms.depthwise.runners import Convolve, WeightGradient, workspace
 from faltung.algorithms.staging import Staged, staged_problem, staging_bytes
+from faltung.integers import ceil_div
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import Problem, TensorSpec
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.finish import Finished, finish_attributes, finish_workspace, raw_problem
-from faltung.algorithms.gemm_direct import DirectProduct, covers_x
-from faltung.algorithms.gemm_im2col import Im2col
+from faltung.algorithms.gemm.direct import DirectProduct, covers_x
+from faltung.algorithms.gemm.im2col import Im2col
 from faltung.algorithms.products import has_half_products
 from faltung.algorithms.tiled.budgets import budget_within
 from faltung.algorithms.tiled.runner import Tiling

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from faltung.algorithms.base import Unsupported
+from faltung.integers import ceil_div
 from faltung.problem import Ints, Problem, TensorSpec
 
 if TYPE_CHECKING:
@@ -18,10 +19,6 @@ MOST_PRODUCTS = 2048  # unrolled in one step; more would take too long to compil
 MOST_TOTALS = 256
 
 _ID = re.compile(r"depthwise:c(\d+)-s(\d+)-r(\d+)-b(\d+)-w(\d+)(?:-l(\d+)-p(\d+))?(-packed)?(-staged)?")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @dataclass(frozen=True)
