@@ -4,7 +4,9 @@ A rerun into the same folder resumes from its journal.jsonl.
 """
 
 import argparse
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import common
@@ -15,10 +17,12 @@ from faltung.bench import ceilings, race, results
 from faltung.bench.contest import Contest, Job, jobs_of, report_of, unfinished
 from faltung.bench.layers import Layout
 from faltung.bench.pooling_report import pooling_report
+from faltung.bench.rivals import Stock, stock_at_its_best
 from faltung.bench.shrinking import shrunk
 from faltung.devices import describe
 from faltung.frontend.state import resolve
 from faltung.policy import policy_from_environment
+from faltung.selection.operands import random_operands
 from faltung.workloads import Layer, load
 
 
@@ -63,6 +67,27 @@ def timed_shares(jobs: list[Job], count: int) -> list[Share]:
     return [Share(jobs[start::count], race.prepare, race.measure, timed=True) for start in range(count)]
 
 
+def _search_as_stock(job: Job, _: object) -> dict[str, bool]:
+    problem = job.contest.problem(job.layer, job.layer_pass)
+    with stock_at_its_best(True), torch.no_grad():
+        Stock(job.layer, problem).convolution(*random_operands(problem))()
+    return {"warm": True}
+
+
+def fill_cudas_cache(jobs: list[Job], count: int = 12) -> None:
+    """PyTorch's search spends most of its time compiling. Other processes do that first, side by side.
+
+    What they pick on a busy GPU ends with them.
+    """
+    jobs = [
+        job for job in jobs if job.contest.device.is_gpu and not (job.contest.is_int8 or job.contest.post_ops)
+    ]
+    if jobs:
+        shares = [Share(jobs[start::count], id, _search_as_stock, timed=False) for start in range(count)]
+        with tempfile.TemporaryDirectory() as folder:
+            Team(count).run(shares, Path(folder, "journal.jsonl"), lambda _: None)
+
+
 def print_summary(name: str, report: results.Report) -> None:
     for rival, summary in report["summaries"].items():
         ratios = ", ".join(f"{model} {total['ratio']:.2f}" for model, total in summary["models"].items())
@@ -94,6 +119,7 @@ def race_convolutions(names: list[str], arguments: argparse.Namespace) -> dict[s
                 common.save(arguments.out / f"{name}.json", reports[name])
 
     left = unfinished((job for run in jobs.values() for job in run), results.Journal(path))
+    fill_cudas_cache(left)
     team.run(timed_shares(left, arguments.processes), path, save)
     return reports
 

@@ -24,7 +24,6 @@ LAYERS = {
     "groups": {"groups": 4},
     "float32": {"dtype": F32, "layout": "first"},
     "tf32": {"dtype": F32, "tf32": True},
-    "float64": {"dtype": torch.float64, "bias": True},
     "one output position": {"size": (2, 2), "stride": 2, "batch": 1, "channels": 209, "filters": 209},
 }
 
@@ -44,8 +43,13 @@ def with_residual(problem):
     return replace(problem, epilogue=Epilogue(BF16, steps=(SumStep(problem.y), ActivationStep("relu"))))
 
 
-@pytest.mark.parametrize("kind", PASSES)
-@pytest.mark.parametrize("name", LAYERS)
+# test_cudnn_listing.py has the refusals.
+SERVED = [
+    (name, kind) for name in LAYERS for kind in PASSES if (name, kind) != ("3D, uneven padding", "wgrad")
+]
+
+
+@pytest.mark.parametrize(("name", "kind"), SERVED)
 def test_the_first_candidates_are_right(name, kind):
     problem = layer(kind, **LAYERS[name])
     for candidate in first_candidates(problem, 3):

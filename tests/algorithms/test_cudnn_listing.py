@@ -177,6 +177,9 @@ def test_padding_is_even_where_that_gives_the_same_size(before, after, expected)
         (layer(padding=-1), "cropping"),
         (layer(batch=8192), "2 GiB"),
         (layer(dtype=torch.uint8), "int8"),
+        (layer(dtype=torch.int8, out_dtype=torch.int32), "no int32"),
+        (layer(dtype=torch.float64), "float64"),
+        (layer("wgrad", padding=0, padding_after=1), "uneven padding"),
         (layer(dtype=torch.int8, epilogue=Epilogue(input_zero_point=True)), "zero point"),
     ],
 )

@@ -210,7 +210,7 @@ def test_matmul_flags_neither_lower_precision_nor_change(candidate_id):
 @pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize("layout", ["first", "last"])
 def test_long_half_precision_sums_are_rounded_once(layout, kind):
-    for size, batch in [((4, 4), 2), ((32, 32), 8)]:
+    for size, batch in [((4, 4), 2), ((32, 32), 2 if kind == "wgrad" else 8)]:  # sums of 2048 terms at most
         layer = {"batch": batch, "channels": 2048, "filters": 640, "dtype": torch.bfloat16}
         problem = make_problem(kind, size, 1, layout=layout, **layer)
         check_candidate(problem, next(ALGORITHM.candidates(problem, None)))

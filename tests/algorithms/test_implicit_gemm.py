@@ -27,7 +27,7 @@ def check_id(problem, details):
 def test_listed_candidates_on_generated_geometries(kind, seed):
     problem = random_problem(seed, kind, dtype=DTYPES[seed % 3], tf32=seed % 6 == 5 and DEVICE == "cuda")
     candidates = listed(problem)
-    assert candidates[-1].workspace == 0 or DEVICE == "cpu"
+    assert min(candidate.workspace for candidate in candidates) == 0 or DEVICE == "cpu"
     check_candidate(problem, candidates[seed % len(candidates)])
 
 
@@ -125,7 +125,8 @@ def test_a_long_weight_gradient_restarts_its_sum():
 def test_a_long_positive_sum_does_not_shrink():
     problem = make_problem("wgrad", (2**22,), 1, batch=1, dtype=torch.bfloat16, channels=8, filters=8)
     x, y = (place(operand, DEVICE, 0)[0].uniform_() for operand in (problem.x, problem.y))
-    result = ALGORITHM.build(problem, listed(problem)[-1])(x, y)
+    unsplit = next(candidate for candidate in listed(problem) if candidate.workspace == 0)
+    result = ALGORITHM.build(problem, unsplit)(x, y)
     torch.testing.assert_close(result[..., 0].double(), y[0].double() @ x[0].double().T, rtol=2**-8, atol=0)
 
 

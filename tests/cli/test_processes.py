@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -69,7 +68,7 @@ if __name__ == "__main__":
 @pytest.fixture
 def python(tmp_path):
     environment = os.environ | {
-        "PYTHONPATH": str(Path(faltung.__file__).parent.parent),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "CUDA_VISIBLE_DEVICES": "",
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

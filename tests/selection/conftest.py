@@ -14,8 +14,6 @@ from faltung.selection import rules, timing
 from support import reference
 from support.problems import make_problem
 
-SOURCE = Path(selection.__file__).parents[2]
-
 
 @pytest.fixture(autouse=True)
 def new_process():
@@ -31,7 +29,12 @@ def start_script():
 
     def start(name, *arguments, **variables):
         command = [sys.executable, str(Path(__file__).parent / "scripts" / name), *map(str, arguments)]
-        environment = {**os.environ, "PYTHONPATH": str(SOURCE), "OMP_NUM_THREADS": "1", **variables}
+        environment = {
+            **os.environ,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OMP_NUM_THREADS": "1",
+            **variables,
+        }
         started.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True))
         return started[-1]
 

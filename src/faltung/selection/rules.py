@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch
-
 from faltung.problem import Problem
 
 
@@ -26,10 +24,12 @@ def _on_cpu(problem: Problem) -> dict[str, int]:
 def _on_gpu(problem: Problem) -> dict[str, int]:
     if problem.groups > 1 and problem.group_channels == 1:
         leaders = {"depthwise": 4, "implicit_gemm": 0, "cudnn": 0}
+    elif problem.is_integer:  # cuDNN compiles each integer plan, for a second or more
+        leaders = {"implicit_gemm": 6, "cudnn": 0}
     elif _suits_own_kernel(problem):
-        leaders = {"implicit_gemm": 5, "cudnn": 4}
-    else:
-        leaders = {"cudnn": 8, "implicit_gemm": 2}
+        leaders = {"implicit_gemm": 6, "cudnn": 5}
+    else:  # cuDNN's own order is least reliable for weight gradients
+        leaders = {"cudnn": 12 if problem.kind == "wgrad" else 8, "implicit_gemm": 2}
     others = {"torch": 1, "gemm": 2 * _is_patch_embedding(problem), "fft": 2 * _has_long_kernel(problem)}
     return leaders | others | {"split": 0, "per_group": 0, "winograd": 0}
 
@@ -43,10 +43,14 @@ def _has_long_kernel(problem: Problem) -> bool:
 
 
 def _suits_own_kernel(problem: Problem) -> bool:
-    """cuDNN's tiles are made for wide layers, and it sums no bias gradient."""
-    if problem.is_integer:
-        return True
-    if problem.dtype == torch.float32 and not problem.tf32:
+    """cuDNN is made for wide 2D and 3D layers with whole vectors of channels, and sums no bias gradient."""
+    if problem.dtype.itemsize > 2 and (not problem.tf32 or problem.kind == "wgrad"):
         return False
     narrowest = min(problem.group_channels, problem.group_filters)
-    return narrowest <= 32 or (problem.bias_grad and narrowest <= 64)
+    ragged = [spec for spec in (problem.x, problem.y) if spec.shape[1] % spec.vector_length]
+    return (
+        narrowest <= 32
+        or (problem.rank == 1 and narrowest <= 256)
+        or (problem.bias_grad and (narrowest <= 64 or (problem.taps == 1 and narrowest <= 512)))
+        or (bool(ragged) and (narrowest <= 64 or ragged == [problem.result]))
+    )

@@ -22,7 +22,7 @@ def make_candidate(problem: Problem, variant: Variant, inner: Problem, name: Pla
     if not keeps_nan(inner, name.engine):
         raise Unsupported(f"{name} is not known to pass NaN through its activations")
     plan = plans_of(inner).built(name)
-    transforms = {note.lower() for note in plan.notes & {"FFT", "WINOGRAD"}}
+    transforms = {note.lower().partition("_")[0] for note in plan.notes} & {"fft", "winograd"}
     attributes, unknown = transforms | {"spreads_nan" if transforms else "direct"}, set()
     if "TENSOR_CORE" in plan.notes:
         attributes.add("tensor_core")

@@ -12,7 +12,6 @@ from faltung.algorithms.base import Extras, Unsupported
 from faltung.problem import ActivationStep, Epilogue, Ints, Problem, SumStep, TensorSpec
 
 _DATA_TYPES = {
-    torch.float64: "DOUBLE",
     torch.float32: "FLOAT",
     torch.float16: "HALF",
     torch.bfloat16: "BFLOAT16",
@@ -49,8 +48,14 @@ def padding_after(problem: Problem) -> Ints:
     return tuple(min(max(before, least), least + stride - 1) for before, least, stride in axes)
 
 
+def has_uneven_padding(problem: Problem) -> bool:
+    return padding_after(problem) != problem.padding
+
+
 def check_geometry(problem: Problem) -> None:
     """Raise unless cuDNN can do the problem's sums in some layout."""
+    if problem.dtype == torch.float64:  # the front end scales the result by a float read as a double
+        raise Unsupported("takes no float64")
     if problem.is_integer:
         if problem.kind != "forward" or (problem.x.dtype, problem.w.dtype) != (torch.int8, torch.int8):
             raise Unsupported("of integer problems, takes only the forward pass on int8")
@@ -58,6 +63,10 @@ def check_geometry(problem: Problem) -> None:
             raise Unsupported("takes no input or weight zero point")
     if min(problem.padding + padding_after(problem)) < 0:
         raise Unsupported("takes no cropping, nor output padding as large as the stride")
+    # Some engines size the output as if the padding were even. In a weight gradient that loses a row of a
+    # long sum, which the sampled check could miss.
+    if problem.kind == "wgrad" and has_uneven_padding(problem):
+        raise Unsupported("takes no uneven padding in a weight gradient")
     # Some engines keep byte offsets in 32 bits and say nothing of it.
     if max(spec.nbytes for spec in (problem.x, problem.w, problem.y)) >= 2**31:
         raise Unsupported("takes no tensor of 2 GiB or more")
@@ -132,9 +141,7 @@ def operation_graph(problem: Problem, target: dict[str, Any]) -> Any:
 
     convolve = {"forward": graph.conv_fprop, "dgrad": graph.conv_dgrad, "wgrad": graph.conv_wgrad}
     modes = cudnn._compiled_module.convolution_mode
-    sum_type = data_type(
-        torch.int32 if problem.is_integer else torch.promote_types(problem.dtype, torch.float32)
-    )
+    sum_type = data_type(torch.int32 if problem.is_integer else torch.float32)
     value = convolve[problem.kind](
         tensor(1, problem.first.shape, problem.first.dtype),
         tensor(2, problem.second.shape, problem.second.dtype),

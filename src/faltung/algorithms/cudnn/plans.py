@@ -11,7 +11,7 @@ import torch
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.cudnn import library
-from faltung.algorithms.cudnn.graph import operation_graph
+from faltung.algorithms.cudnn.graph import has_uneven_padding, operation_graph
 from faltung.problem import Problem
 
 HEURISTICS = ("A", "FALLBACK")
@@ -50,7 +50,8 @@ _SETTABLE_KNOBS = {
     42: "WARP_SPEC_CFG",
 }
 _LOSSY_NOTES = frozenset({"DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"})
-_NOTES = (*_LOSSY_NOTES, "TENSOR_CORE", "NONDETERMINISTIC", "FFT", "WINOGRAD", "STRICT_NAN_PROP")
+_WINOGRAD_NOTES = ("WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
+_NOTES = (*_LOSSY_NOTES, *_WINOGRAD_NOTES, "TENSOR_CORE", "NONDETERMINISTIC", "FFT", "STRICT_NAN_PROP")
 
 _thread = threading.local()
 
@@ -118,6 +119,8 @@ class Plans:
                     raise Unsupported(f"{name} lowers the precision of its inputs or sums")
                 if "TENSOR_CORE" in notes and self._problem.dtype == torch.float32 and not self._problem.tf32:
                     raise Unsupported(f"{name} multiplies as TF32")
+                if "TENSOR_CORE" not in notes and has_uneven_padding(self._problem):
+                    raise Unsupported(f"{name} is of the older engines, some of which mistake uneven padding")
                 graph, position = self._find(name, target)
                 graph.build_plan_at_index(position)
                 self._built[name] = Plan(

@@ -66,8 +66,7 @@ class Gemm:
             return Tiling(Im2col(problem), budget, by_sample).candidate(candidate_id, attributes)
         inner = _in_one_product(problem)
         workspace = DirectProduct(inner, by_sample).workspace + finish_workspace(problem, inner=inner)
-        if inner.epilogue != problem.epilogue or inner.result != problem.result:
-            attributes |= finish_attributes(problem)
+        attributes |= finish_attributes(problem)  # some cuBLAS kernels round even before a fused bias
         # BLAS picks its kernel, and so the order of its sums, by more of an address than a spec describes.
         return Candidate(candidate_id, workspace, frozenset(attributes), unknown=frozenset({"deterministic"}))
 

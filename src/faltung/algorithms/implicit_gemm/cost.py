@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from faltung.algorithms.implicit_gemm import convolve, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
+from faltung.algorithms.implicit_gemm.layout import positions_adjacent
 from faltung.integers import ceil_div
 from faltung.problem import Problem, TensorSpec
 
@@ -17,26 +18,27 @@ from faltung.problem import Problem, TensorSpec
 class Rates(NamedTuple):
     """Nanoseconds for one unit of each kind of work on one multiprocessor, fitted to an H100."""
 
-    multiply: float = 0.375  # a cycle at the tensor cores' peak
-    shared: float = 0.298  # 128 bytes of shared memory
-    cache: float = 0.00789  # a byte from the L2 cache
-    memory: float = 0.0464  # a byte of device memory
-    load: float = 5.02  # a warp's load
-    plain_load: float = 8.02  # one too narrow to be copied in the background
-    store: float = 24.7
-    step: float = 6.98  # a warp's bookkeeping in the loop
-    locate: float = 3.27  # a warp's work to find a row on one axis
-    bias: float = 1.73  # a warp's addition to the bias gradient
-    own_load: float = 2.87  # a load, and a store, as the program's own delay
-    own_store: float = 31.7
-    step_delay: float = 27.2
-    piped_delay: float = 666.0
-    plain_delay: float = 364.0
-    tile_delay: float = 147.0
-    program_delay: float = 200.0
-    copy: float = 0.0304  # a byte that a layout copy moves
-    partial: float = 0.104  # a byte of partial sums
-    launch: float = 3910.0
+    multiply: float = 0.642  # a cycle at the tensor cores' peak
+    shared: float = 0.29  # 128 bytes of shared memory
+    cache: float = 0.00701  # a byte from the L2 cache
+    memory: float = 0.0505  # a byte of device memory
+    load: float = 6.19  # a warp's load
+    plain_load: float = 9.23  # one too narrow to be copied in the background
+    turn: float = 7.18  # 32 elements of an operand whose depth isn't innermost, unless they have 16 bits
+    store: float = 6.75
+    step: float = 5.2  # a warp's bookkeeping in the loop
+    locate: float = 4.3  # a warp's work to find a row on one axis
+    bias: float = 0.734  # a warp's addition to the bias gradient
+    own_load: float = 1.99  # a load, and a store, as the program's own delay
+    own_store: float = 26.2
+    step_delay: float = 23.2
+    piped_delay: float = 668.0
+    plain_delay: float = 193.0
+    tile_delay: float = 113.0
+    program_delay: float = 1210.0
+    copy: float = 0.0526  # a byte that a layout copy moves
+    partial: float = 0.144  # a byte of partial sums
+    launch: float = 1970.0
 
 
 RATES = Rates()
@@ -52,6 +54,7 @@ class Work(NamedTuple):
     left_share: float  # of a tile that is really loaded
     right_share: float
     result_share: float
+    turned: int  # rows and columns of the operands whose depth isn't innermost
     partial_bytes: int = 0
 
 
@@ -76,6 +79,7 @@ def _convolve_work(problem: Problem, config: Config) -> Work:
     adjacent = (
         w.shape[1] if w.live_strides[1] == 1 else problem.group_filters if w.live_strides[0] == 1 else 1
     )
+    weights_turned = w.live_strides[problem.kind == "forward"] != 1 and not config.resident
     return Work(
         programs=tiling.programs,
         tiles=ceil_div(tiling.row_tiles, tiling.row_programs),
@@ -85,6 +89,7 @@ def _convolve_work(problem: Problem, config: Config) -> Work:
         result_vector=_vector(problem.result, tiling.target_channels, tiling.phases == 1),
         left_share=used_depth * tiling.steps / steps,
         right_share=in_band * used_columns / config.pack,
+        turned=config.rows * positions_adjacent(problem.first) + config.columns * weights_turned,
         # A phase fills only part of each memory sector that it writes.
         result_share=used_columns
         * (min(last.phases, 8) * 2 if last.phases > problem.result.strides[-1] else 1),
@@ -104,6 +109,8 @@ def _wgrad_work(problem: Problem, config: Config) -> Work:
         left_share=math.prod(tiling.taps) * tiling.channels / (tiling.row_tiles * config.rows),
         right_share=config.band * tiling.filters / (tiling.column_tiles * config.columns),
         result_share=1 / config.pack,
+        turned=config.rows * (not positions_adjacent(problem.x))
+        + config.columns * (not positions_adjacent(problem.y)),
         partial_bytes=tiling.workspace,
     )
 
@@ -154,7 +161,8 @@ def microseconds(
     stores = config.rows * config.columns / work.result_vector / 32
     located = problem.rank * config.rows * config.depth / work.left_vector / 32
     bookkeeping = rates.step * config.warps * problem.rank + rates.bias * problem.bias_grad * right / 32
-    issue = rates.load * loads + rates.plain_load * plain_loads + bookkeeping
+    turning = rates.turn * work.turned * config.depth / 32 * (size != 2)
+    issue = turning + rates.load * loads + rates.plain_load * plain_loads + bookkeeping
     stored_bytes = config.rows * config.columns * work.result_share * problem.result.dtype.itemsize
     busy = (
         work.steps * multiply,
@@ -165,12 +173,15 @@ def microseconds(
     )
 
     wait = rates.plain_delay if plain_loads or config.stages == 1 else rates.piped_delay / (config.stages - 1)
-    step = multiply + rates.step_delay + rates.own_load * loads
+    step = multiply + turning + rates.step_delay + rates.own_load * loads * 4 / config.warps
     if config.resident:
         loop = math.hypot(work.steps * step + rates.locate * located, wait)
     else:
         loop = work.steps * math.hypot(step, wait) + rates.locate * located
-    alone = work.tiles * (loop + rates.own_store * stores + rates.tile_delay) + rates.program_delay
+    alone = (
+        work.tiles * (loop + rates.own_store * stores * 4 / config.warps + rates.tile_delay)
+        + rates.program_delay
+    )
     alone += config.resident and work.steps * (rates.plain_delay + rates.cache * right * size)
 
     programs = ceil_div(work.programs, multiprocessors)

@@ -100,9 +100,8 @@ def with_copies(problem: Problem, copies: str) -> Problem:
     for role in ("x", "y"):
         is_read = role in ROLES[problem.kind][:2]
         if may_pad and is_read and role in copies and ("w" in copies or problem.kind == "wgrad"):
-            # Half a vector is enough for an image's few channels.
-            few = counts[role] <= 4 and problem.dtype.itemsize > 1
-            counts[role] = 4 if few else round_up(counts[role], problem.first.vector_length)
+            # An image's few channels fill only part of a vector.
+            counts[role] = round_up(counts[role], 4 if counts[role] <= 4 else problem.first.vector_length)
     shapes: dict[Role, Ints] = {
         "x": (problem.batch, counts["x"], *problem.x.shape[2:]),
         "w": (counts["y"], counts["x"] // problem.groups, *problem.kernel),

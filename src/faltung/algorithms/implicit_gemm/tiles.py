@@ -70,9 +70,13 @@ def _convolve_configs(problem: Problem, pack: int) -> Iterator[Config]:
             for warps in _warps(rows, columns):
                 for stages in (1,) if steps == 1 else (2, 3) if steps < 4 else (3, 4):
                     yield replace(config, warps=warps, stages=stages)
-                for stages in (2, 3) if steps <= convolve.MOST_RESIDENT_STEPS and rows < 256 else ():
-                    resident = replace(config, warps=warps, stages=stages, resident=1)
-                    slots = cost.slots(problem, resident, cost.work_of(problem, resident))
+            if steps > convolve.MOST_RESIDENT_STEPS or rows == 256:
+                continue
+            # A lone program gets a second set of warps, to hide its own instructions' latency.
+            for warps, stages in itertools.product((4, 8) if columns >= 128 else (4,), (2, 3)):
+                resident = replace(config, warps=warps, stages=stages, resident=1)
+                slots = cost.slots(problem, resident, cost.work_of(problem, resident))
+                if warps in _warps(rows, columns) or (warps, slots) == (8, 1):
                     yield replace(resident, resident=slots * problem.device.multiprocessors)
 
 
@@ -138,7 +142,7 @@ def ranked(problem: Problem) -> list[Config]:
     for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
         kinds = (
             (config.band, config.pack, config.copies, config.resident > 0),
-            (config.rows, config.columns, config.band, config.pack, config.resident > 0),
+            (config.rows, config.columns, config.warps, config.band, config.pack, config.resident > 0),
         )
         varied[config] = guesses[config] * SIMILAR_PENALTY ** sum(seen[kind] for kind in kinds)
         seen.update(kinds)
