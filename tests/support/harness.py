@@ -82,7 +82,7 @@ def assert_right(problem, candidate, first, second, extras, result):
     if not problem.is_integer:
         # The root of the summed squares of an element's products is the scale of its rounding errors.
         scale = reference.convolve(problem, left.square(), right.square()).sqrt()
-        if candidate.attributes & {"fft", "winograd"}:
+        if "direct" not in candidate.attributes | candidate.unknown:
             scale = 8 * scale.max()  # transforms mix the errors of a whole tile
         error += scale * (2.0**-7 if problem.tf32 else 64 * sum_eps)
         if "rounds_twice" in candidate.attributes:

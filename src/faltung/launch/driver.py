@@ -10,6 +10,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -84,10 +85,16 @@ def bind(
     pack = struct.Struct("<" + "".join(codes)).pack_into
     config = _LaunchConfig(grid, (binary.threads, 1, 1), binary.shared_memory)
     config_pointer, launch_kernel = ctypes.byref(config), _library().cuLaunchKernelEx
-    current_stream, tensor_type = torch._C._cuda_getCurrentRawStream, torch.Tensor
+    current_stream = torch._C._cuda_getCurrentRawStream
+
+    def address_or_number(argument: torch.Tensor | float) -> float:
+        return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
+
+    only_pointers = all(code == "Q" for code in parameters if isinstance(code, str))
+    convert: Callable[[Any], float] = torch.Tensor.data_ptr if only_pointers else address_or_number
 
     def launch(*arguments: torch.Tensor | float) -> None:
-        pack(values, 0, *[a.data_ptr() if isinstance(a, tensor_type) else a for a in arguments])
+        pack(values, 0, *map(convert, arguments))
         config.stream = current_stream(index)
         if status := launch_kernel(config_pointer, function, addresses, None):
             _check(status)

@@ -23,7 +23,10 @@ def make_candidate(problem: Problem, variant: Variant, inner: Problem, name: Pla
         raise Unsupported(f"{name} is not known to pass NaN through its activations")
     plan = plans_of(inner).built(name)
     transforms = {note.lower().partition("_")[0] for note in plan.notes} & {"fft", "winograd"}
-    attributes, unknown = transforms | {"spreads_nan" if transforms else "direct"}, set()
+    # Some of the older engines that take workspace are Winograd's method, and have no note to say so.
+    may_transform = not plan.notes - {"NONDETERMINISTIC"} and plan.workspace > 0
+    unknown = {"fft", "winograd"} if may_transform else set()
+    attributes = transforms | ({"spreads_nan"} if transforms else set() if may_transform else {"direct"})
     if "TENSOR_CORE" in plan.notes:
         attributes.add("tensor_core")
     if "NONDETERMINISTIC" not in plan.notes:
