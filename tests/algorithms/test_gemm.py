@@ -146,7 +146,7 @@ def test_pointwise_layers_are_not_copied(layout, expected, kind):
     problem = make_problem(kind, (28, 28), 1, layout=layout, device=GPUS["sm_90"], **layer)
     best = next(ALGORITHM.candidates(problem, None))
     assert (best.id, best.workspace) == (expected, 0)
-    assert "rounds_twice" not in best.attributes
+    assert "rounds_twice" in best.attributes  # cuBLAS may round before it adds the bias
 
 
 @pytest.mark.parametrize("candidate_id", ["gemm:direct", SMALL])
