@@ -111,6 +111,6 @@ def compiled_in(table: Any) -> Any:
 
     return (
         replace(table, **{name: constant(entry) for name, entry in vars(table).items()})
-        if is_dataclass(table)
+        if is_dataclass(table) and not isinstance(table, type)
         else table
     )

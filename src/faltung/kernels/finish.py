@@ -18,10 +18,10 @@ def coordinates_of(row, channel, inner_sizes, AXES: tl.constexpr, RUN: tl.conste
     if AXES > 1:
         within = row % RUN
         row, run = divide(row // RUN, inner_sizes[0])
-        inner = (run * RUN + within,)  # type: ignore[assignment]
+        inner = (run * RUN + within,)
         for axis in tl.static_range(1, AXES - 1):
             row, position = divide(row, inner_sizes[axis])
-            inner = (position,) + inner  # type: ignore[assignment]
+            inner = (position,) + inner
     return (row, channel) + inner
 
 
