@@ -64,6 +64,8 @@ def draw(reports: list[results.Report], path: Path) -> None:
                     "weight": "bold" if at == len(names) - 1 else None,
                 }
                 panel.text(1.06 * max(ratio, 1), at, _marked(*column[name]), va="center", size=9, **style)
+            else:
+                panel.text(1.06, at, "not measured", va="center", size=9, color=INK)
         panel.axvline(1, color=INK, linewidth=0.8, zorder=3)
         panel.set_xscale("log", base=2)
         panel.set_xlim(low, high)
@@ -132,7 +134,7 @@ def tables(folder: Path) -> Iterator[str]:
     if reports := _main_reports(folder):
         columns = [_ratios(report) for report in reports]
         lines = (
-            [name, *(_marked(*each[name]) if name in each else "" for each in columns)]
+            [name, *(_marked(*each[name]) if name in each else "not measured" for each in columns)]
             for name in _names(columns)
         )
         yield _table(

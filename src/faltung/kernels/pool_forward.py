@@ -1,8 +1,5 @@
 """Max and average pooling over regular windows: an element of a tile is one output."""
 
-# Triton grows tuples in place of lists, which mypy takes for a change of type.
-# mypy: disable-error-code="assignment"
-
 import triton
 import triton.language as tl
 

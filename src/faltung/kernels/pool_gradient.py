@@ -1,8 +1,5 @@
 """Input gradients of pooling and reflection padding, gathered in a fixed order with no atomics."""
 
-# Triton grows tuples in place of lists, which mypy takes for a change of type.
-# mypy: disable-error-code="assignment"
-
 import triton
 import triton.language as tl
 

@@ -1,8 +1,5 @@
 """What the pooling kernels share: a tile of channels by places, and the arithmetic of windows."""
 
-# Triton grows tuples in place of lists, which mypy takes for a change of type.
-# mypy: disable-error-code="assignment"
-
 from typing import Any, NamedTuple
 
 import triton
