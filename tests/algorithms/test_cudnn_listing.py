@@ -87,7 +87,8 @@ def with_residual(problem):
     ],
 )
 def test_every_id_rebuilds_with_nothing_cached(kind, fields, monkeypatch):
-    problem = layer(kind, **fields)
+    even = {"padding_after": None} if kind == "wgrad" else {}  # cuDNN gets no uneven weight gradient
+    problem = layer(kind, **fields | even)
     candidates = listed(problem)
     assert len({candidate.id for candidate in candidates}) == len(candidates) > 3
     for candidate in candidates[:: len(candidates) // 8 + 1]:
