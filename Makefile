@@ -8,8 +8,8 @@ bench: .venv/.installed
 	$(BIN)/faltung bench $(WORKLOAD)
 
 test: .venv/.installed
-	$(BIN)/pytest -q -n auto -m "not large"
 	$(BIN)/pytest -q -m large
+	$(BIN)/pytest -q -n auto -m "not large"
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
