@@ -110,7 +110,7 @@ def compiled_in(table: Any) -> Any:
         return tuple(map(constant, entry)) if isinstance(entry, tuple) else tl.constexpr(compiled_in(entry))
 
     return (
-        replace(table, **{name: constant(entry) for name, entry in vars(table).items()})
-        if is_dataclass(table) and not isinstance(table, type)
+        replace(table, **{name: constant(entry) for name, entry in vars(table).items()})  # type: ignore[type-var]
+        if is_dataclass(table)
         else table
     )
