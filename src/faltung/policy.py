@@ -11,7 +11,18 @@ from fractions import Fraction
 from numbers import Integral, Real
 from typing import Any
 
-ALGORITHMS = ("torch", "cudnn", "implicit_gemm", "depthwise", "gemm", "fft", "winograd", "per_group", "split")
+ALGORITHMS = (
+    "torch",
+    "cudnn",
+    "implicit_gemm",
+    "sliding",
+    "depthwise",
+    "gemm",
+    "fft",
+    "winograd",
+    "per_group",
+    "split",
+)
 ATTRIBUTES = (
     "deterministic",
     "batch_invariant",

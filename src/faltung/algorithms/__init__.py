@@ -8,6 +8,7 @@ _MODULES = {
     "torch": "stock",
     "cudnn": "cudnn",
     "implicit_gemm": "implicit_gemm",
+    "sliding": "sliding",
     "depthwise": "depthwise",
     "gemm": "gemm",
     "fft": "fft",

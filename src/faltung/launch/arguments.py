@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from faltung.problem import TensorSpec
+from faltung.integers import ceil_div
+from faltung.problem import Ints, TensorSpec
 
 INT32_MAX = 2**31 - 1
 
@@ -26,6 +27,16 @@ class Pointer:
     @classmethod
     def to(cls, spec: TensorSpec) -> Pointer:
         return cls(spec.dtype, spec.aligned)
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tensor that each call supplies, for the copy engine to read in boxes. The innermost axis is last."""
+
+    dtype: torch.dtype
+    shape: Ints
+    strides: Ints
+    box: Ints
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ def hinted_strides(spec: TensorSpec) -> tuple[Const | Multiple | int, ...]:
 def divisor(value: int) -> tuple[int, int, int]:
     """For `kernels.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
     shift = 31 + (value - 1).bit_length()
-    magic = -(-(1 << shift) // value)
+    magic = ceil_div(1 << shift, value)
     return value, magic - 2**32, shift  # the magic number is at least 2**31; it travels as an int32
 
 

@@ -14,10 +14,12 @@ from typing import Any
 
 import torch
 
+from faltung.launch import tensor_maps
+from faltung.launch.arguments import TensorMap
+from faltung.launch.cuda import check, library
 from faltung.launch.worker import Binary
 
 _MAX_DYNAMIC_SHARED_MEMORY = 8
-_OUT_OF_MEMORY = 2
 _SLOT = 8
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours leave them null
 
@@ -33,44 +35,32 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        _library().cuGetErrorString(status, ctypes.byref(text))
-        error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
-        raise error(f"CUDA error: {(text.value or b'unknown').decode()} (driver status {status})")
-
-
 def _ensure_context(index: int) -> None:
     """A thread that has only used cached memory has no current context yet."""
-    cuda, context, device = _library(), ctypes.c_void_p(), ctypes.c_int()
-    _check(cuda.cuCtxGetCurrent(ctypes.byref(context)))
+    cuda, context, device = library(), ctypes.c_void_p(), ctypes.c_int()
+    check(cuda.cuCtxGetCurrent(ctypes.byref(context)))
     if not context:
-        _check(cuda.cuDeviceGet(ctypes.byref(device), index))
-        _check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-        _check(cuda.cuCtxSetCurrent(context))
+        check(cuda.cuDeviceGet(ctypes.byref(device), index))
+        check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+        check(cuda.cuCtxSetCurrent(context))
 
 
 @functools.cache
 def _load(binary: Binary, index: int) -> ctypes.c_void_p:
-    cuda, module, function = _library(), ctypes.c_void_p(), ctypes.c_void_p()
-    _check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
-    _check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
-    _check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory))
+    cuda, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
+    check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
+    check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
+    check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory))
     return function
 
 
 def bind(
-    binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str]
+    binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
 ) -> Callable[..., None]:
     """A launcher for the calling thread alone.
 
-    Each parameter is a fixed int, or the `struct` code of a value that each call passes, in order.
+    Each parameter is a fixed int, or stands for a value that each call passes, in order: a `struct` code,
+    or the map of a tensor.
     """
     _ensure_context(index)
     function = _load(binary, index)
@@ -81,22 +71,29 @@ def bind(
     addresses = (ctypes.c_void_p * len(slots))()
     for slot, position in enumerate(slots):
         addresses[position] = ctypes.addressof(values) + _SLOT * slot
-    codes = (code + "x" * (_SLOT - struct.calcsize(code)) for code in parameters if isinstance(code, str))
-    pack = struct.Struct("<" + "".join(codes)).pack_into
+    maps = []
+    for slot, position in enumerate(slots):
+        if isinstance(parameter := parameters[position], TensorMap):
+            addresses[position], point_at = tensor_maps.encode(parameter)
+            maps.append((slot, point_at))
+    codes = [p if isinstance(p, str) else "Q" for p in parameters if not isinstance(p, int)]
+    pack = struct.Struct("<" + "".join(c + "x" * (_SLOT - struct.calcsize(c)) for c in codes)).pack_into
     config = _LaunchConfig(grid, (binary.threads, 1, 1), binary.shared_memory)
-    config_pointer, launch_kernel = ctypes.byref(config), _library().cuLaunchKernelEx
+    config_pointer, launch_kernel = ctypes.byref(config), library().cuLaunchKernelEx
     current_stream = torch._C._cuda_getCurrentRawStream
 
     def address_or_number(argument: torch.Tensor | float) -> float:
         return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
-    only_pointers = all(code == "Q" for code in parameters if isinstance(code, str))
+    only_pointers = set(codes) == {"Q"}
     convert: Callable[[Any], float] = torch.Tensor.data_ptr if only_pointers else address_or_number
 
     def launch(*arguments: torch.Tensor | float) -> None:
         pack(values, 0, *map(convert, arguments))
+        for slot, point_at in maps:
+            point_at(values[slot])
         config.stream = current_stream(index)
         if status := launch_kernel(config_pointer, function, addresses, None):
-            _check(status)
+            check(status)
 
     return launch

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from faltung.launch import compiler, driver
-from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar
+from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
 from faltung.launch.worker import Binary, Path, Request
 from faltung.problem import ALIGNMENT, Device
 
@@ -50,7 +50,7 @@ def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
 class Launch:
     """Making one starts its compilation and touches no device. On the CPU it runs in the interpreter.
 
-    Call it with a value for each `Pointer` and `Scalar`, in the order of the kernel's parameters.
+    Call it with a value for each `Pointer`, `TensorMap` and `Scalar`, in the order of the kernel's parameters.
     """
 
     def __init__(
@@ -75,10 +75,10 @@ class Launch:
             self.request, self._parameters = self._specialise(options)
             compiler.start(self.request)
 
-    def _specialise(self, options: dict[str, int]) -> tuple[Request, list[int | str]]:
+    def _specialise(self, options: dict[str, int]) -> tuple[Request, list[int | str | TensorMap]]:
         constants: list[tuple[Path, Any]] = []
         multiples: list[tuple[Path, int]] = []
-        parameters: list[int | str] = []
+        parameters: list[int | str | TensorMap] = []
 
         def type_of(value: Any, path: Path) -> Any:
             match value:
@@ -91,6 +91,11 @@ class Launch:
                     multiples.extend([(path, ALIGNMENT)] if aligned else [])
                     parameters.append("Q")
                     return f"*{TRITON_TYPES[dtype]}"
+                case TensorMap(dtype, shape, strides, box):
+                    parameters.extend((value, *shape, *strides))
+                    bits = 8 * dtype.itemsize
+                    layout = f"NVMMASharedLayout({box[-1] * dtype.itemsize}, {bits}, {len(box)})"
+                    return f"tensordesc<{TRITON_TYPES[dtype]}{list(box)},{layout}>"
                 case Scalar(dtype):
                     parameters.append(_STRUCT_CODES[dtype])
                     return TRITON_TYPES[dtype]

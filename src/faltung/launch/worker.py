@@ -57,9 +57,11 @@ def _optimise_for_a_gpu() -> None:
 def _compile(request: Request) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.experimental.gluon._runtime import GluonASTSource
 
-    source = triton.compiler.ASTSource(
-        getattr(importlib.import_module(request.module), request.kernel),
+    kernel = getattr(importlib.import_module(request.module), request.kernel)
+    source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
+        kernel,
         dict(request.signature),
         dict(request.constants),
         {path: [["tt.divisibility", factor]] for path, factor in request.multiples},

@@ -20,14 +20,12 @@ from faltung.algorithms.implicit_gemm.layout import (
     unit_or_any,
     weight_walk,
 )
+from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
 from faltung.devices import allocate
 from faltung.integers import ceil_div, power_of_two_from, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Ints, Problem, TensorSpec
-
-LONGEST_SUM = 2**16  # products that tensor cores add up before an ordinary addition takes over
-PARTIALS_BLOCK = 32  # each split's partial sums start on a multiple of this many floats
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,7 +79,7 @@ class Tiling:
         self.tiles = self.row_tiles * self.column_tiles * self.packs
         self.boxes_per_split = ceil_div(self.boxes, max(1, config.split // self.tiles))
         self.splits = ceil_div(self.boxes, self.boxes_per_split)
-        self.split_floats = round_up(problem.w.numel + problem.bias_grad * y.shape[1], PARTIALS_BLOCK)
+        self.split_floats = split_floats(problem)
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
 
@@ -170,30 +168,6 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
     )
 
 
-def _sum_splits(problem: Problem, tiling: Tiling) -> Launch:
-    from faltung.kernels.implicit_gemm_wgrad import sum_splits
-
-    w = problem.w
-    inner_first = (1, *range(problem.rank + 1, 1, -1))
-    splits_at_once = 2 if tiling.splits <= 8 else 8 if tiling.splits <= 32 else 32
-    block = 1024 // splits_at_once
-    arguments = {
-        "partials": Pointer(torch.float32),
-        "result": Pointer(w.dtype, aligned=False),
-        "bias_result": Pointer(w.dtype, aligned=False) if problem.bias_grad else None,
-        "splits": tiling.splits,
-        "split_stride": Multiple(tiling.split_floats, 16),
-        "weights": w.numel,
-        "filters": w.shape[0],
-        "sizes": tuple(divisor(w.shape[axis]) for axis in inner_first),
-        "strides": tuple(w.strides[axis] for axis in (*inner_first, 0)),
-        "SPLITS": splits_at_once,
-        "BLOCK": block,
-        "WIDE": needs_wide_offsets(w) or tiling.workspace >= 2**32,
-    }
-    return Launch(sum_splits, (ceil_div(tiling.split_floats, block),), problem.device, arguments, num_warps=8)
-
-
 class WeightGradient(Runner):
     """Its bias gradient is the sum of y, so a transposed layer's is not its job."""
 
@@ -201,9 +175,9 @@ class WeightGradient(Runner):
         super().__init__(problem)
         problem = collapsed(problem)
         tiling = Tiling(problem, config)
-        partial = TensorSpec.dense(problem.w.shape, torch.float32, channels_last=True)
+        partial = partial_weights(problem)
         self._multiply = _multiply(problem, config, tiling, partial if tiling.splits > 1 else problem.w)
-        self._sum_splits = _sum_splits(problem, tiling) if tiling.splits > 1 else None
+        self._sum_splits = sum_splits_launch(problem, tiling.splits) if tiling.splits > 1 else None
         self._partials = ((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:

@@ -1,0 +1,85 @@
+"""Hopper kernels for narrow layers at stride 1, in which one loaded plane feeds all taps of an axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.algorithms.implicit_gemm.layout import collapsed
+from faltung.algorithms.sliding import convolve, tiles, wgrad
+from faltung.algorithms.sliding.config import NAME, Config
+from faltung.algorithms.sliding.walk import is_mappable
+from faltung.algorithms.staging import Staged, staged_problem, staging_bytes
+from faltung.launch.arguments import needs_wide_offsets
+from faltung.launch.kernel import triton_unavailable
+from faltung.problem import ROLES, Problem
+
+LISTED = 8
+_MOST_POSITIONS = 2**30
+
+
+def _require_support(problem: Problem) -> None:
+    if problem.device.capability[0] != 9:
+        raise Unsupported("needs a GPU of compute capability 9.0")
+    if reason := triton_unavailable(problem.device):
+        raise Unsupported(reason)
+    if problem.dtype not in (torch.float16, torch.bfloat16) and (problem.kind == "wgrad" or not problem.tf32):
+        raise Unsupported("takes float16 and bfloat16, and TF32 in all but the weight gradient")
+    if max(problem.stride) > 1:
+        raise Unsupported("needs a stride of 1")
+    positions = max(problem.batch * math.prod(spec.shape[2:]) for spec in (problem.x, problem.y))
+    if positions >= _MOST_POSITIONS or needs_wide_offsets(problem.w):
+        raise Unsupported("has too many positions or weights to count in 32 bits")
+
+
+def _kernel_problem(problem: Problem) -> Problem:
+    """What the kernel itself computes, on copies of what it can't read well. `Staged` does the rest."""
+    copied = [role for role in ROLES[problem.kind][:2] if role != "w" and not is_mappable(problem.spec(role))]
+    vector = problem.first.vector_length
+    is_padded = any(problem.spec(role).shape[1] % vector for role in copied)
+    is_scattered = problem.kind != "wgrad" and 1 not in problem.w.live_strides[:2]
+    roles = "".join(copied) + "w" * (is_padded or is_scattered)
+    return replace(staged_problem(problem, roles, vector), bias_grad=False)
+
+
+def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
+    tiling, workspace = tiles.tiling_of(collapsed(inner), config), staging_bytes(problem, inner)
+    attributes = {"deterministic", "direct", "tensor_core"}
+    if isinstance(tiling, wgrad.Tiling):
+        # Where a box overhangs y, x meets zeros.
+        return Candidate(config.id, workspace + tiling.workspace, frozenset({*attributes, "spreads_nan"}))
+    if problem.groups > 1 and (config.pack > 1 or tiling.source_channels % config.channels):
+        attributes.add("spreads_nan")
+    return Candidate(config.id, workspace, frozenset({*attributes, "batch_invariant"}))
+
+
+class Sliding:
+    name = NAME
+
+    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
+        _require_support(problem)
+        inner = _kernel_problem(problem)
+        configs = tiles.ranked(collapsed(inner))
+        if not configs:
+            raise Unsupported("its weights or running sums don't fit on a multiprocessor")
+        for config in configs[:LISTED]:
+            yield _describe(problem, inner, config)
+
+    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
+        _require_support(problem)
+        config, inner = Config.parse(candidate_id), _kernel_problem(problem)
+        if reason := tiles.misfit(collapsed(inner), config):
+            raise Unsupported(reason)
+        return _describe(problem, inner, config)
+
+    def build(self, problem: Problem, candidate: Candidate) -> Runner:
+        config, inner = Config.parse(candidate.id), _kernel_problem(problem)
+        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
+        return runner if inner == problem else Staged(problem, runner)
+
+
+ALGORITHM = Sliding()

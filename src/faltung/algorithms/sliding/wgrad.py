@@ -1,0 +1,85 @@
+"""The host's side of `kernels.sliding_wgrad`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner
+from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
+from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
+from faltung.algorithms.sliding.config import Config
+from faltung.algorithms.sliding.walk import BOX, Walk, channels_argument
+from faltung.devices import allocate
+from faltung.integers import ceil_div, round_up
+from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted
+from faltung.launch.kernel import Launch
+from faltung.problem import Problem
+
+ROWS = 64
+
+
+class Tiling(Walk):
+    def __init__(self, problem: Problem, config: Config) -> None:
+        super().__init__(problem, config)
+        rows = config.teams * config.tiles * ROWS
+        self.row_tiles = ceil_div(self.loads * config.channels, rows)
+        weight_tiles = self.row_tiles * self.column_tiles * self.packs
+        at_once = max(1, problem.device.multiprocessors // weight_tiles)
+        self.share = ceil_div(self.steps, round_up(ceil_div(self.steps * BOX, LONGEST_SUM), at_once))
+        self.splits = ceil_div(self.steps, self.share)
+        self.programs = weight_tiles * self.splits
+        self.workspace = 4 * self.splits * split_floats(problem)
+        self.sums = config.tiles * self.window * config.columns // 2  # a thread's
+        buffered = config.stages * rows + (config.stages + self.window - 1) * config.columns
+        self.shared_bytes = buffered * BOX * problem.dtype.itemsize
+
+
+def _multiply(problem: Problem, config: Config, tiling: Tiling) -> Launch:
+    from faltung.kernels.sliding_wgrad import Form, weight_gradient
+
+    partial = partial_weights(problem)
+    origin, tap_strides = weight_walk(problem, partial.live_strides[2:])
+    form = Form(
+        axes=1 + problem.rank,
+        slide=tiling.slide,
+        window=tiling.window,
+        loads=tiling.loads,
+        chunks=tiling.chunks,
+        columns=config.columns,
+        width=config.channels,
+        stack=ROWS // config.channels,
+        tiles=config.tiles,
+        teams=config.teams,
+        stages=config.stages,
+        wide=tiling.workspace >= 2**32,
+    )
+    arguments = {
+        "x": tiling.tensor_map(problem.x, config.channels),
+        "y": tiling.tensor_map(problem.y, config.columns),
+        "partials": Pointer.to(partial),
+        "channels": channels_argument(tiling.source_channels, config.pack, partial, 1),
+        "filters": channels_argument(tiling.target_channels, config.pack, partial, 0),
+        "partial_origin": hinted(origin, partial.dtype),
+        "pack_stride": hinted(partial.numel // tiling.packs, partial.dtype),
+        "split_stride": Multiple(split_floats(problem), 16),
+        "row_tiles": divisor(tiling.row_tiles),
+        "form": Form(*map(Const, form)),
+        **tiling.arguments(tiling.share, partial, tap_strides),
+    }
+    return Launch(weight_gradient, (tiling.programs,), problem.device, arguments, num_warps=4)
+
+
+class WeightGradient(Runner):
+    def __init__(self, problem: Problem, config: Config) -> None:
+        super().__init__(problem)
+        problem = collapsed(problem)
+        tiling = Tiling(problem, config)
+        self._multiply = _multiply(problem, config, tiling)
+        self._sum_splits = sum_splits_launch(problem, tiling.splits)
+        self._partials = ((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        partials = allocate(*self._partials)
+        self._multiply(first, second, partials)
+        self._sum_splits(partials, result)
