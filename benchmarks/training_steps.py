@@ -1,13 +1,15 @@
-"""Whole training steps by the wall clock, stock and then under `faltung.enable()`, with losses compared.
+"""Whole training steps by the wall clock, stock and under `faltung.enable()`, with losses compared.
 
-Each network has a process of its own, where stock runs before Faltung has ever been enabled. All of them
-compile side by side first; then each is timed alone. Last, a second process must time nothing.
+Each network has a process of its own. All of them compile side by side first; then each is timed alone, with
+stock and Faltung taking turns. Last, a second process must time nothing.
 """
 
+import contextlib
 import copy
+import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +23,13 @@ from faltung import selection, workloads
 from faltung.bench.contest import machine
 from faltung.bench.layers import passes_of, problems_of
 from faltung.devices import describe
+from faltung.frontend import switch
 from faltung.frontend.state import resolve
 from faltung.launch import compiler
 from faltung.policy import policy_from_environment
 
 COMPARED_STEPS = 6
+ROUNDS, STEPS = 9, 5
 LOSS_TOLERANCE = 0.02
 
 
@@ -68,13 +72,20 @@ class Trainer:
         synchronize()
         return (time.perf_counter() - start) / steps
 
-    def run(self, mode: str) -> dict[str, Any]:
+    def start(self, mode: str) -> dict[str, Any]:
         first = self.seconds(1, mode)
         self.restart()
         losses = [round(float(self.step(mode)), 5) for _ in range(COMPARED_STEPS)]
-        rounds, steps = (5, 5) if self.device == "cuda" else (1, 1)
-        step = statistics.median(self.seconds(steps, mode) for _ in range(rounds))
-        return {"first_s": round(first, 2), "ms": round(1e3 * step, 3), "losses": losses}
+        return {"first_s": round(first, 2), "losses": losses, "rounds_ms": []}
+
+
+@contextlib.contextmanager
+def overridden() -> Iterator[None]:
+    """`faltung.enabled`, but the dispatcher's overrides go too, since they would cost stock host time."""
+    with faltung.enabled():
+        yield
+    switch._library()._destroy()
+    switch._library.cache_clear()
 
 
 _trainers: dict[str, Trainer] = {}
@@ -113,12 +124,20 @@ def compare(name: str) -> list[dict[str, Any]]:
     """The same compiled code serves both sides: it calls the operators that `enable` overrides."""
     trainer = _trainers.pop(name)
     torch.backends.cudnn.benchmark = True
-    stock = {mode: trainer.run(mode) for mode in trainer.forwards}
-    faltung.enable()
+    sides = {"stock": contextlib.nullcontext, "faltung": overridden}
+    rounds, steps = (ROUNDS, STEPS) if trainer.device == "cuda" else (1, 1)
     rows = []
-    for mode, theirs in stock.items():
-        calls = faltung.stats().calls
-        ours = trainer.run(mode)
+    for mode in trainer.forwards:
+        calls, records = faltung.stats().calls, {}
+        for side, context in sides.items():
+            with context():
+                records[side] = trainer.start(mode)
+        for _, (side, context) in itertools.product(range(rounds), sides.items()):
+            with context():
+                records[side]["rounds_ms"].append(round(1e3 * trainer.seconds(steps, mode), 3))
+        for record in records.values():
+            record["ms"] = statistics.median(record["rounds_ms"])
+        ours, theirs = records["faltung"], records["stock"]
         pairs = zip(ours["losses"], theirs["losses"], strict=True)
         differences = [abs(mine - other) / abs(other) for mine, other in pairs]
         rows.append(

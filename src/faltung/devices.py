@@ -2,6 +2,7 @@
 
 import functools
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,11 +30,15 @@ def describe(device: torch.device | str) -> Device:
     return Device(device.type, name=f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}")
 
 
-def allocate(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> torch.Tensor:
+def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> Callable[[], torch.Tensor]:
     """Uninitialised memory on the CPU or the current GPU, for a tensor whose every element gets written.
 
     These are Inductor's allocators: they skip the dispatcher, and deterministic mode's fill with NaN.
     """
-    guards = torch._C._dynamo.guards
-    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu  # type: ignore[attr-defined]
-    return empty(shape, strides, dtype)
+    guards: Any = torch._C._dynamo.guards
+    empty = guards._empty_strided_cuda if device.is_gpu else guards._empty_strided_cpu
+    return functools.partial(empty, shape, strides, dtype)
+
+
+def allocate(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> torch.Tensor:
+    return allocator(shape, strides, dtype, device)()

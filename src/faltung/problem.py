@@ -10,7 +10,9 @@ after the data, any cropping and any output padding. A transposed layer's forwar
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -41,6 +43,14 @@ def dense_strides(shape: Ints, channels_last: bool = False) -> Ints:
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def joint_stride(axes: Iterable[tuple[int, int]]) -> int | None:
+    """The stride of (size, stride) axes taken as one, or None where they can't be."""
+    live = [axis for axis in axes if axis[0] > 1]
+    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(live)):
+        return None
+    return live[-1][1] if live else 0
 
 
 @dataclass(frozen=True)

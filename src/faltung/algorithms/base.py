@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.problem import Problem, TensorSpec
 
 
@@ -67,10 +67,10 @@ class Runner(ABC):
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         result = problem.result
-        self._allocation = (result.shape, result.strides, result.dtype, problem.device)
+        self._allocate = allocator(result.shape, result.strides, result.dtype, problem.device)
 
     def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
-        result = allocate(*self._allocation)
+        result = self._allocate()
         self.write(first, second, result, extras)
         return result
 

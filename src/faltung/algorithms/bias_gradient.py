@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.finish_tiles import Rows, runs_kernels, slice_elements, slices
-from faltung.devices import allocate
-from faltung.integers import power_of_two_from
+from faltung.devices import allocator
+from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Device, TensorSpec
@@ -31,7 +31,7 @@ class _Stage(NamedTuple):
 
     @property
     def channel_tiles(self) -> int:
-        return -(-self.source.shape[1] // self.tile_channels)
+        return ceil_div(self.source.shape[1], self.tile_channels)
 
     @property
     def tile_rows(self) -> int:
@@ -39,7 +39,7 @@ class _Stage(NamedTuple):
 
     @property
     def total_steps(self) -> int:
-        return -(-self.source.numel // (self.source.shape[1] * self.tile_rows * UNROLL))
+        return ceil_div(self.source.numel, self.source.shape[1] * self.tile_rows * UNROLL)
 
     def launch(self, sums: Pointer, device: Device) -> Launch:
         from faltung.kernels.bias_gradient import sum_rows
@@ -53,7 +53,7 @@ class _Stage(NamedTuple):
             "rows": hinted(rows.count, source.dtype),
             "channels": hinted(source.shape[1], source.dtype),
             "channel_tiles": divisor(self.channel_tiles),
-            "steps": -(-self.total_steps // self.parts),
+            "steps": ceil_div(self.total_steps, self.parts),
             "CHANNELS": self.tile_channels,
             "ROWS": self.tile_rows,
             "SCATTERED": rows.scattered(source),
@@ -89,8 +89,8 @@ def _stages(spec: TensorSpec, device: Device, partial_sums: bool) -> list[_Stage
     widest = 8 * vector if source.live_strides[1] == 1 else 8
     first = _Stage(source, min(widest, power_of_two_from(source.shape[1])), warps=8)
     wanted = -(-PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // first.channel_tiles)
-    steps = -(-first.total_steps // wanted)
-    first = first._replace(parts=-(-first.total_steps // steps))
+    steps = ceil_div(first.total_steps, wanted)
+    first = first._replace(parts=ceil_div(first.total_steps, steps))
     partials = TensorSpec.dense((first.parts * source.shape[1] // channels, channels), _sum_dtype(spec))
     return [first, _single_stage(partials)]
 
@@ -100,13 +100,13 @@ class KernelSum:
         *earlier, last = _stages(spec, device, partial_sums)
         partials = last.source
         self._first = earlier[0].launch(Pointer.to(partials), device) if earlier else None
-        self._partials = (partials.shape, partials.strides, partials.dtype, device)
+        self._allocate_partials = allocator(partials.shape, partials.strides, partials.dtype, device)
         self._stage, self._device = last, device
         self._last = {spec.dtype: last.launch(Pointer(spec.dtype, aligned=False), device)}
 
     def __call__(self, gradient: Tensor, out: Tensor) -> None:
         if self._first:
-            partials = allocate(*self._partials)
+            partials = self._allocate_partials()
             self._first(gradient, partials)
             gradient = partials
         if out.dtype not in self._last:

@@ -10,7 +10,7 @@ from torch import Tensor
 from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.algorithms.finish_pass import make_pass, pass_workspace
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.problem import ROLES, Epilogue, Problem, TensorSpec
 
 
@@ -59,16 +59,18 @@ class Finished(Runner):
         inner, device = raw_runner.problem, problem.device
         raw, epilogue = inner.result, _remaining(problem, inner)
         self._write_raw = raw_runner.write
-        self._raw_allocation = None if raw == problem.result else (raw.shape, raw.strides, raw.dtype, device)
+        self._allocate_raw = (
+            None if raw == problem.result else allocator(raw.shape, raw.strides, raw.dtype, device)
+        )
         self._pass = self._bias_gradient = None
-        if self._raw_allocation or epilogue != Epilogue():
+        if self._allocate_raw or epilogue != Epilogue():
             self._pass = make_pass(raw, problem.result, epilogue, device)
         if problem.bias_grad and not inner.bias_grad:
             self._bias_gradient = BiasGradient(problem.output_gradient, device, partial_sums)
         self._hides_extras = epilogue != Epilogue() or self._bias_gradient is not None
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        raw = allocate(*self._raw_allocation) if self._raw_allocation else result
+        raw = self._allocate_raw() if self._allocate_raw else result
         inner_extras = extras
         if self._hides_extras:
             inner_extras = Extras(

@@ -17,7 +17,7 @@ from torch import Tensor
 from faltung.algorithms.base import NO_EXTRAS, Extras
 from faltung.algorithms.finish_tiles import Rows, runs_kernels, slice_elements, slices
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
-from faltung.integers import power_of_two_from
+from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import Const, Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import TRITON_TYPES, Launch
 from faltung.problem import Device, Epilogue, SumStep, TensorSpec
@@ -58,7 +58,7 @@ class KernelPass:
         if finishes and alike and (ragged or (target.is_channels_first and not target.is_channels_last)):
             plane = math.prod(target.shape[2:]) if target.is_channels_first else 1
             run = math.gcd(plane, source.vector_length)
-            kernel, programs = finish_flat, -(-target.numel // TILE)
+            kernel, programs = finish_flat, ceil_div(target.numel, TILE)
             arguments |= {
                 "epilogue": epilogue_argument(epilogue, lambda _: (Const(1), Const(0))),
                 "count": target.numel,
@@ -70,9 +70,9 @@ class KernelPass:
         else:
             rows = Rows(target.shape, specs)
             tile_channels = min(64, power_of_two_from(channels))
-            channel_tiles, tile_rows = -(-channels // tile_channels), TILE // tile_channels
+            channel_tiles, tile_rows = ceil_div(channels, tile_channels), TILE // tile_channels
             source_rows = min(rows.count, source.numel // source.shape[1])
-            kernel, programs = copy_tiles, channel_tiles * -(-rows.count // tile_rows)
+            kernel, programs = copy_tiles, channel_tiles * ceil_div(rows.count, tile_rows)
             arguments |= rows.arguments | {
                 "epilogue": epilogue_argument(epilogue, rows.strides),
                 "source_strides": rows.strides(source),

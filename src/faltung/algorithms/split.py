@@ -18,7 +18,7 @@ from faltung import algorithms
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
 from faltung.algorithms.finish import Finished, finish_workspace
 from faltung.algorithms.parts import Box, InParts, Part, inner_ids, inner_names, make_part, wrapped
-from faltung.devices import allocate
+from faltung.integers import ceil_div
 from faltung.problem import Problem, Role, TensorSpec
 
 _ID = re.compile(r"split:(?P<along>batch|space)(?P<count>[1-9]\d{0,3}):(?P<inner>.+)")
@@ -28,7 +28,7 @@ _ATTEMPTS = 4  # finer cuts to try after the one that should fit
 
 
 def _runs(size: int, count: int) -> list[slice]:
-    step = -(-size // count)
+    step = ceil_div(size, count)
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
@@ -88,7 +88,7 @@ def _parts(problem: Problem, along: str, count: int) -> list[Part]:
 
 class _AddedUp(InParts):
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        partial = allocate(*self._allocation)
+        partial = self._allocate()
         for index, (part, runner) in enumerate(self._parts):
             runner.write(first[part.boxes[0]], second[part.boxes[1]], partial if index else result, NO_EXTRAS)
             if index:
@@ -120,11 +120,11 @@ def _cuts(problem: Problem, fewest: int) -> Iterator[tuple[str, int]]:
 
 def _fewest_parts(problem: Problem, name: str, limit: int | None) -> int:
     """An estimate, from the size of the tensors and what the algorithm's best guess needs for the whole."""
-    fewest = -(-max(problem.x.numel, problem.y.numel) // _MOST_ELEMENTS)
+    fewest = ceil_div(max(problem.x.numel, problem.y.numel), _MOST_ELEMENTS)
     if limit:
         with contextlib.suppress(Unsupported, StopIteration):
             need = next(iter(algorithms.get(name).candidates(problem, None))).workspace
-            fewest = max(fewest, -(-(need or 0) // limit))
+            fewest = max(fewest, ceil_div(need or 0, limit))
     return fewest
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.finish import Finished, finish_workspace, raw_problem
 from faltung.algorithms.finish_pass import make_pass
-from faltung.devices import allocate
+from faltung.devices import allocator
+from faltung.integers import round_up
 from faltung.problem import ROLES, Device, Epilogue, Problem, Role, TensorSpec
 
 
@@ -19,7 +20,7 @@ def staged_problem(problem: Problem, roles: str, multiple: int = 1) -> Problem:
     """
 
     def padded(count: int, owners: str) -> int:
-        return -(-count // multiple) * multiple if set(owners) <= set(roles) else count
+        return round_up(count, multiple) if set(owners) <= set(roles) else count
 
     x, w, y = problem.x.shape, problem.w.shape, problem.y.shape
     channels, filters = padded(x[1], "xw"), padded(y[1], "wy")
@@ -53,14 +54,14 @@ class LayoutCopy:
 
     def __init__(self, source: TensorSpec, target: TensorSpec, device: Device) -> None:
         self._pass = make_pass(source, target, Epilogue(), device)
-        self._allocation = (target.shape, target.strides, target.dtype, device)
+        self._allocate = allocator(target.shape, target.strides, target.dtype, device)
         self.target = target
 
     def __call__(self, source: Tensor, target: Tensor) -> None:
         self._pass(source, target)
 
     def fresh(self, source: Tensor) -> Tensor:
-        target = allocate(*self._allocation)
+        target = self._allocate()
         self._pass(source, target)
         return target
 

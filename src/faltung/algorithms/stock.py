@@ -147,7 +147,7 @@ class _OneCall(Runner):
             raise Unsupported(_TF32_CONFLICT)
         problem = self.problem
         # PyTorch takes the gradient's shape and layout from the tensor that it belongs to.
-        like = allocate(*self._allocation)
+        like = self._allocate()
         if problem.kind == "dgrad":
             return self._kernel(first, like, second, None, *self._arguments, (True, False, False))[0]
         gradient, source = (first, second) if problem.transposed else (second, first)
@@ -169,7 +169,7 @@ class _OneCall(Runner):
             return result
         if TensorSpec.of(result).live_strides == self.problem.result.live_strides:
             return result.as_strided_(result.shape, self._strides)
-        return allocate(*self._allocation).copy_(result)
+        return self._allocate().copy_(result)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         result.copy_(self._run(first, second, extras))

@@ -193,8 +193,8 @@ def _multiply(WALKER: gl.constexpr, tensors, ring, share, strides, epilogue, sid
     slot, lap = 0, 0
     while step < end:
         corner, first, count = leg_at(step, end, walk, axes, form.axes)
-        sums = ()
-        for _ in gl.static_range(form.window):
+        sums = (zeros,)
+        for _ in gl.static_range(form.window - 1):
             sums += (zeros,)
         for plane in range(first - (form.window - 1), first + count):
             if inside(plane + (form.window - 1) + axes[form.slide].origin, source_planes):

@@ -3,7 +3,7 @@
 The kernels are in Gluon, Triton's lower level, which leaves shared memory and barriers to the program.
 
 A box is 64 positions, spread over the samples and all axes but one. It slides along that axis, one plane a
-step. The steps of all boxes form one line, which is cut into equal shares; a share's part on one box is a leg.
+step. The steps of all boxes form one line, which is cut into equal shares. A share's part on a box is a leg.
 """
 
 from typing import Any, NamedTuple

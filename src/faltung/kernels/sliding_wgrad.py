@@ -1,4 +1,4 @@
-"""The weight gradient at stride 1: rows are (tap, channel), columns filters, and the depth a box of positions.
+"""The weight gradient at stride 1: rows are (tap, channel), columns filters, the depth a box of positions.
 
 The box slides through the planes of x. Each meets the last few planes of y, which stay in shared memory, and
 so feeds all taps of the sliding axis. A program's teams of four warps divide the rows among them. Each has

@@ -50,7 +50,7 @@ def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
 class Launch:
     """Making one starts its compilation and touches no device. On the CPU it runs in the interpreter.
 
-    Call it with a value for each `Pointer`, `TensorMap` and `Scalar`, in the order of the kernel's parameters.
+    Call it with a value for each `Pointer`, `TensorMap` and `Scalar`, in the kernel's order.
     """
 
     def __init__(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.integers import ceil_div
 from faltung.launch.arguments import (
     INT32_MAX,
     Const,
@@ -88,12 +89,12 @@ def _launch(
     widest = (32 if channels % 64 == 32 else 64) if _is_last(leader) else per_thread
     block_channels = min(widest, 1 << (channels - 1).bit_length())
     block_places = THREADS * per_thread // block_channels
-    channel_blocks, places = -(-channels // block_channels), batch * math.prod(grid)
+    channel_blocks, places = ceil_div(channels, block_channels), batch * math.prod(grid)
     tiling = Tiling(
         hinted(channels, leader.dtype), divisor(channel_blocks), places, tuple(map(divisor, grid))
     )
     tile = {"tiling": tiling, "CHANNELS": block_channels, "PLACES": block_places}
-    programs = channel_blocks * -(-places // block_places)
+    programs = channel_blocks * ceil_div(places, block_places)
     return Launch(kernel, (programs,), device, arguments | tile, num_warps=THREADS // 32)
 
 
@@ -180,7 +181,7 @@ def _dense_gradient(windows: Windows, dx: TensorSpec, device: Device, operands: 
     per_thread = 4 if is_heavy or dx.dtype == torch.float64 else 8
     if members == window_count == 1:
         per_thread *= 2
-    grid = tuple(-(-axis.size // length) for axis, length in zip(axes, cell, strict=True))
+    grid = tuple(ceil_div(axis.size, length) for axis, length in zip(axes, cell, strict=True))
     return _launch(pool_gradient, device, dx, grid, per_thread, operands | arguments)
 
 

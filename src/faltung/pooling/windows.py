@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
+from faltung.integers import ceil_div
 from faltung.problem import Ints
 
 # Reflection padding is here because its gradient is gathered as a pool's is.
@@ -33,7 +34,7 @@ class Axis(NamedTuple):
     @property
     def overlap(self) -> int:
         """The most windows that span one position."""
-        return -(-self.extent // self.step)
+        return ceil_div(self.extent, self.step)
 
     @property
     def is_uniform(self) -> bool:

@@ -17,7 +17,7 @@ from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.cudnn import library
 from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
 from faltung.algorithms.cudnn.plans import PlanName, plans_of
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.problem import ALIGNMENT, ActivationStep, Problem, SumStep, TensorSpec
 
 
@@ -52,7 +52,7 @@ class PlanRunner(Runner):
         inputs = list(enumerate(picks, 4))
         run, set_stream = graph._execute_plan_at_index, cudnn.set_stream
         index, current_stream = device.index or 0, torch._C._cuda_getCurrentRawStream
-        allocation = ((size,), (1,), torch.uint8, device)
+        allocate_workspace = allocator((size,), (1,), torch.uint8, device)
 
         def execute(first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
             pointers = {1: first.data_ptr(), 2: second.data_ptr(), 3: result.data_ptr()}
@@ -67,7 +67,7 @@ class PlanRunner(Runner):
                     alive.append(value.clone())
                     pointer = alive[-1].data_ptr()
                 pointers[uid] = pointer
-            workspace = allocate(*allocation) if size else None
+            workspace = allocate_workspace() if size else None
             set_stream(handle, current_stream(index))
             run(pointers, 0 if workspace is None else workspace.data_ptr(), position, handle)
 

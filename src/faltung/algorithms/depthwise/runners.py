@@ -12,7 +12,7 @@ from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.algorithms.depthwise.geometry import Geometry, Tile, channel_access, tap_strides
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch
@@ -89,7 +89,7 @@ class Convolve(Runner):
         geometry = Geometry(problem, tile)
         problem, output, epilogue = geometry.problem, geometry.output, geometry.problem.epilogue
         weight = _packed(problem) if tile.packed else problem.w
-        self._packed = (weight.shape, weight.strides, weight.dtype, problem.device)
+        self._allocate_packed = allocator(weight.shape, weight.strides, weight.dtype, problem.device)
         self._pack = _pack_launch(problem) if tile.packed else None
         self._epilogue_values = epilogue_values(epilogue)
         self._zero_points = (epilogue.input_zero_point, epilogue.weight_zero_point is not None)
@@ -127,7 +127,7 @@ class Convolve(Runner):
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         if self._pack is not None:
-            weight, second = second, allocate(*self._packed)
+            weight, second = second, self._allocate_packed()
             self._pack(weight, second)
         values = self._epilogue_values(extras)
         if self._zero_points[1]:
@@ -166,7 +166,7 @@ class WeightGradient(Runner):
         self._fuses_bias = _fuses_bias(problem)
         geometry = Geometry(problem, tile)
         problem, splits, count = geometry.problem, geometry.splits, _sum_count(problem)
-        self._partials = ((splits * count,), (1,), torch.float32, problem.device)
+        self._allocate_partials = allocator((splits * count,), (1,), torch.float32, problem.device)
         self._sum = _sum_launch(problem, splits) if splits > 1 else None
 
         result = problem.w
@@ -207,7 +207,7 @@ class WeightGradient(Runner):
         if self._sum is None:
             self._launch(first, second, *results)
         else:
-            partials = allocate(*self._partials)
+            partials = self._allocate_partials()
             self._launch(first, second, *(partials,) * len(results))
             self._sum(partials, *results)
             del partials

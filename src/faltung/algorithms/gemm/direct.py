@@ -6,7 +6,6 @@ are batched over the groups, or `by_sample` over the batch, which reads channels
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.products import HALVES, full_precision, has_half_products, multiply
 from faltung.devices import allocate
-from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, dense_strides
+from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, dense_strides, joint_stride
 
 Axes = Sequence[tuple[int, int]]  # the sizes and strides of the tensor axes that make one matrix axis
 
@@ -26,13 +25,6 @@ _SHORT_SUM = 256
 _FULL_MULTIPROCESSOR = 128 * 256
 
 
-def _merged_stride(axes: Axes) -> int | None:
-    live = [axis for axis in axes if axis[0] > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(live)):
-        return None
-    return live[-1][1] if live else 0
-
-
 class _Matrices:
     """A tensor as a batch of matrices: where BLAS can read it in place, or else how to copy it."""
 
@@ -40,7 +32,7 @@ class _Matrices:
         groups = (batch, rows, columns)
         self.shape = tuple(math.prod(size for size, _ in axes) for axes in groups)
         self.axis_sizes, self.axis_strides = zip(*batch, *rows, *columns, strict=True)
-        outer, row, column = map(_merged_stride, groups)
+        outer, row, column = map(joint_stride, groups)
         self.strides: Ints | None = None
         if outer is not None and row is not None and column is not None:
             _, height, width = self.shape

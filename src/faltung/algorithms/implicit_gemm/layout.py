@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import replace
 
 from faltung.integers import round_up
 from faltung.launch.arguments import Const
-from faltung.problem import ROLES, Ints, Problem, Role, SumStep, TensorSpec, dense_strides
+from faltung.problem import ROLES, Ints, Problem, Role, SumStep, TensorSpec, dense_strides, joint_stride
 
 
 def unit_or_any(value: int) -> Const | int:
@@ -28,12 +27,7 @@ def reads_inside(problem: Problem, axis: int) -> bool:
 
 def merged_stride(spec: TensorSpec, start: int, stop: int) -> int | None:
     """The stride of spatial axes start to stop taken as one, or None where they can't be."""
-    live = [
-        (n, s) for n, s in zip(spec.shape[2:][start:stop], spec.strides[2:][start:stop], strict=True) if n > 1
-    ]
-    if any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(live)):
-        return None
-    return live[-1][1] if live else 0
+    return joint_stride(zip(spec.shape[2:][start:stop], spec.strides[2:][start:stop], strict=True))
 
 
 def collapsed(problem: Problem) -> Problem:

@@ -21,7 +21,7 @@ from faltung.algorithms.implicit_gemm.layout import (
     weight_walk,
 )
 from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.integers import ceil_div, power_of_two_from, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
 from faltung.launch.kernel import Launch
@@ -178,13 +178,13 @@ class WeightGradient(Runner):
         partial = partial_weights(problem)
         self._multiply = _multiply(problem, config, tiling, partial if tiling.splits > 1 else problem.w)
         self._sum_splits = sum_splits_launch(problem, tiling.splits) if tiling.splits > 1 else None
-        self._partials = ((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+        self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
         if self._sum_splits is None:
             self._multiply(first, second, *results)
         else:
-            partials = allocate(*self._partials)
+            partials = self._allocate_partials()
             self._multiply(first, second, *[partials] * len(results))
             self._sum_splits(partials, *results)

@@ -53,7 +53,7 @@ def misfit(problem: Problem, config: Config) -> str | None:
 def cycles(problem: Problem, config: Config) -> float:
     tiling, size = tiling_of(problem, config), problem.dtype.itemsize
     if isinstance(tiling, wgrad.Tiling):
-        stages, steps = 1, tiling.share
+        stages, steps = 1, float(tiling.share)
         team_bytes = config.tiles * wgrad.ROWS * BOX * size
         fetched = (tiling.loads * config.channels / tiling.row_tiles + config.columns) * BOX * size
         moved = problem.x.nbytes + problem.y.nbytes + 2 * tiling.workspace

@@ -10,7 +10,7 @@ from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
 from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.walk import BOX, Walk, channels_argument
-from faltung.devices import allocate
+from faltung.devices import allocator
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted
 from faltung.launch.kernel import Launch
@@ -77,9 +77,9 @@ class WeightGradient(Runner):
         tiling = Tiling(problem, config)
         self._multiply = _multiply(problem, config, tiling)
         self._sum_splits = sum_splits_launch(problem, tiling.splits)
-        self._partials = ((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+        self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        partials = allocate(*self._partials)
+        partials = self._allocate_partials()
         self._multiply(first, second, partials)
         self._sum_splits(partials, result)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.tiled.correlations import Tile
 from faltung.algorithms.tiled.method import Method
+from faltung.integers import ceil_div
 from faltung.problem import Ints
 
 BUDGETS = {
@@ -30,7 +31,7 @@ def budget_within(limit: int | None, preferred: str) -> str:
 
 
 def _half(count: int, step: int = 1) -> int:
-    return -(-count // (2 * step)) * step
+    return ceil_div(count, 2 * step) * step
 
 
 def _halve_outermost(sizes: Ints, steps: Ints) -> Ints:

@@ -11,6 +11,7 @@ from torch import Tensor
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.tiled.correlations import Correlations, Tile
 from faltung.devices import allocate
+from faltung.integers import ceil_div
 from faltung.problem import Ints, Problem, dense_strides
 
 
@@ -40,7 +41,7 @@ class Method(ABC):
         return self.empty(tuple(tensor.shape), dtype).copy_(tensor)
 
     def blocks(self, tile: Tile) -> Ints:
-        return tuple(-(-size // step) for size, step in zip(tile.outputs, self.step, strict=True))
+        return tuple(ceil_div(size, step) for size, step in zip(tile.outputs, self.step, strict=True))
 
     def positions(self, tile: Tile) -> int:
         return tile.batch * math.prod(self.blocks(tile))
