@@ -9,6 +9,7 @@ import torch
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.sliding import ALGORITHM, convolve, wgrad
+from faltung.algorithms.sliding.folding import folds
 from faltung.devices import describe
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support.compiling import recorded_launches
@@ -46,12 +47,14 @@ def by_id(problem, details):
 @pytest.mark.parametrize("seed", range(10))
 def test_listed_candidates_on_generated_geometries(runnable, kind, seed):
     rng, rank = random.Random(seed), 1 + seed % 3
-    kernel, dilation = [rng.choice([1, 2, 3]) for _ in range(rank)], [rng.choice([1, 2]) for _ in range(rank)]
-    sliding = rng.randrange(rank)
-    kernel[sliding], dilation[sliding] = rng.choice([2, 3, 3, 5]), 1
+    strides = [1] if kind == "dgrad" else [1, 1, 2, 3]
+    kernel, stride, dilation = (rng.choices(options, k=rank) for options in ([1, 2, 3], strides, [1, 2]))
+    sliding = rng.randrange(max(1, rank - 1))
+    kernel[sliding] = stride[sliding] + rng.choice([1, 2, 2, 4])
+    dilation[sliding] = 1 if stride[sliding] > 1 else rng.choice([1, 3])
     dtype = (torch.float16, torch.bfloat16, torch.float32)[seed % (2 if kind == "wgrad" else 4) % 3]
     problem = random_problem(
-        seed, kind, rank=rank, kernel=kernel, dilation=dilation, stride=1, groups=1, dtype=dtype,
+        seed, kind, rank=rank, kernel=kernel, dilation=dilation, stride=stride, groups=1, dtype=dtype,
         tf32=dtype == torch.float32, device=SMALL,
     )  # fmt: skip
     candidates = listed(problem)
@@ -84,6 +87,30 @@ def test_groups(runnable, kind, channels, filters, details):
         kind, (4, 7), 3, channels=8 * channels, filters=8 * filters, groups=8, padding=1, bias=True, **HALF
     )
     check_candidate(problem, by_id(problem, details))
+
+
+@pytest.mark.parametrize("kind", ["forward", "wgrad"])
+@pytest.mark.parametrize(
+    ("size", "layer"),
+    [
+        ((21, 22), {"kernel": 7, "channels": 3, "stride": 2, "padding": 3, "layout": "first"}),
+        ((4, 5, 9), {"kernel": 3, "channels": 1, "padding": 1, "flip": True}),
+        ((19, 31), {"kernel": 5, "channels": 5, "stride": 4, "padding": (2, -1), "layout": "view"}),
+    ],
+)
+def test_images_are_folded(runnable, kind, size, layer):
+    problem = make_problem(kind, size, filters=24, bias=True, **layer, **HALF)
+    assert folds(problem)
+    check_candidate(problem, listed(problem)[0])
+
+
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize(("dilation", "padding"), [(5, 5), (12, 12), (1, 6), (3, -1)])
+def test_planes_that_are_all_padding(runnable, kind, dilation, padding):
+    problem = make_problem(
+        kind, (11, 10), 3, channels=16, filters=16, dilation=dilation, padding=padding, bias=True, **HALF
+    )
+    check_candidate(problem, by_id(problem, "16x16-t2-s2"))
 
 
 @pytest.mark.parametrize(("kind", "layout"), [("forward", "last"), ("dgrad", "first"), ("forward", "view")])
@@ -151,9 +178,9 @@ def test_a_full_device_gives_the_same_bits_at_any_address(kind):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"stride": 2}, "stride"),
-        ({"dilation": 2}, "no dilation"),
-        ({"kernel": 1}, "several taps"),
+        ({"stride": 5}, "strides up to"),
+        ({"stride": 2, "dilation": 2}, "to slide along"),
+        ({"kernel": 1}, "to slide along"),
         ({"dtype": torch.float32}, "float16"),
         ({"device": GPUS["sm_80"]}, "capability"),
         ({"device": GPUS["sm_100"]}, "capability"),

@@ -15,7 +15,8 @@ from support.problems import DEVICE, GPUS, make_problem
 from support.seeded import problem_with_post_ops, seeded_problem
 
 MIB = 2**20
-NEED_A_GPU = ("cudnn", "implicit_gemm", "depthwise")  # the interpreter's allocations are not a kernel's
+# The interpreter's allocations are not a kernel's.
+NEED_A_GPU = ("cudnn", "implicit_gemm", "sliding", "depthwise")
 BOUNDED = [
     pytest.param(name, marks=[pytest.mark.gpu] * (name in NEED_A_GPU))
     for name in algorithms.NAMES
@@ -28,6 +29,7 @@ LAYERS = {
     "grouped": {"size": (8, 9, 10), "kernel": 3, "channels": 24, "filters": 48, "groups": 3, "flip": True},
     "depthwise": {"size": (40, 41), "kernel": 5, "stride": 2, "channels": 32, "filters": 32, "groups": 32},
     "long": {"size": (6000,), "kernel": 256, "channels": 8, "filters": 8, "batch": 1},
+    "stem": {"size": (50, 52), "kernel": 7, "stride": 2, "padding": 3, "channels": 3, "filters": 20},
 }
 HUGE = [
     {"size": (5, 1090, 1922), "kernel": 3, "channels": 256, "filters": 64, "batch": 1},
@@ -67,6 +69,8 @@ def test_the_measure_sees_what_is_held_at_once():
 def test_stated_need_covers_the_real_peak(name, kind):
     if (name, kind) == ("winograd", "wgrad"):
         pytest.skip("no such pass")
+    if name == "sliding" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
     measured = 0
     wraps = name in ("per_group", "split")
     one_each = wraps or name in NEED_A_GPU  # kernels take seconds to compile

@@ -160,7 +160,9 @@ def test_doctor_says_what_works_and_why_not(monkeypatch, cache_dir, device):
     assert (found["versions"]["torch"], found["cache_dir"]) == (torch.__version__, str(cache_dir))
     on_cpu = found["devices"][-1]["algorithms"]
     missing = {name: each["reason"] for name, each in on_cpu.items() if not each["available"]}
-    assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "depthwise"), "needs a GPU")
+    assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "sliding", "depthwise"), "needs a GPU")
     if device == "cuda":
-        assert not any(each["reason"] for each in found["devices"][0]["algorithms"].values())
+        gpu = found["devices"][0]
+        lacking = [name for name, each in gpu["algorithms"].items() if each["reason"]]
+        assert lacking == ([] if gpu["capability"] == "9.0" else ["sliding"])
     assert "needs a GPU" in call("doctor").stdout

@@ -99,6 +99,25 @@ def test_a_tensor_over_2_gib_is_right_at_the_far_end(channels_last, force):
 
 
 @LAYOUTS
+@pytest.mark.parametrize("channels", [3, 16])
+def test_sliding_past_2_to_31_elements(channels_last, channels):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    x = random((1, channels, 17000, 16000), torch.bfloat16, channels_last)
+    w = random((16, channels, 3, 3), torch.bfloat16, channels_last)
+    options = {"padding": 1, "policy": faltung.Policy(search="heuristic", force="sliding")}
+    dy = faltung.conv(x, w, **options)
+    assert dy.numel() > 2**32
+    assert_right_at_positions(dy, x, w, padding=1)
+
+    dy.zero_()[:, :, -1].normal_()
+    near = F.pad(x[0, :, -2:].double(), (1, 1, 0, 1))
+    expected = torch.einsum("kp,cijp->kcij", dy[0, :, -1].double(), near.unfold(2, 16000, 1))
+    dw = faltung.conv_weight_grad(dy, x, w.shape, **options)
+    torch.testing.assert_close(dw.double(), expected, rtol=2**-7, atol=2**-14 * 16000**0.5)
+
+
+@LAYOUTS
 class TestOneSampleOver2To31Elements:
     shape = (1, 2, 32800, 32800)
     geometry = {"padding": 1, "groups": 2}  # noqa: RUF012

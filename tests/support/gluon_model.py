@@ -57,6 +57,9 @@ class Shared:
     def _reinterpret(self, dtype, shape, layout):
         return self.reshape(shape)
 
+    def slice(self, start, length):
+        return Shared(self.data[_int(start) :][: _int(length)], self.dtype)
+
     def permute(self, order):
         return Shared(self.data.transpose(_ints(order)), self.dtype)
 
@@ -91,20 +94,21 @@ class Descriptor:
         self.values = tensor.detach().as_strided(description.shape, description.strides).float().numpy()
         self.dtype, self.layout, box = _DTYPES[tensor.dtype], None, list(description.box)
         self.block_type = types.SimpleNamespace(shape=box, nbytes=math.prod(box) * tensor.dtype.itemsize)
-        self.itemsize = tensor.dtype.itemsize
+        self.itemsize, self.steps = tensor.dtype.itemsize, description.steps
 
 
-def _copy(source, start, barrier, buffer):
+def _copy(source, start, barrier, buffer, pred=True):
     start = _ints(start)
     assert start[-1] * source.itemsize % 16 == 0
+    if not _int(pred):
+        return
 
     def land():
-        axes = zip(start, source.block_type.shape, source.values.shape, strict=True)
-        bounds = [(at, max(at, 0), max(min(at + side, size), at, 0)) for at, side, size in axes]
-        inside = source.values[tuple(slice(low, high) for _, low, high in bounds)]
+        axes = zip(start, source.block_type.shape, source.steps, strict=True)
+        wanted = [at + step * numpy.arange(side) for at, side, step in axes]
+        inside = [(each >= 0) & (each < size) for each, size in zip(wanted, source.values.shape, strict=True)]
         buffer.data[...] = 0
-        if inside.size:
-            buffer.data[tuple(slice(low - at, high - at) for at, low, high in bounds)] = inside
+        buffer.data[numpy.ix_(*inside)] = source.values[numpy.ix_(*map(numpy.compress, inside, wanted))]
         barrier.change(nbytes=-source.block_type.nbytes)
 
     buffer.data[...] = numpy.nan
@@ -189,7 +193,7 @@ _hopper = types.SimpleNamespace(
     mbarrier=types.SimpleNamespace(
         MBarrierLayout=lambda: None,
         arrive=lambda barrier: barrier.change(arrivals=1),
-        expect=lambda barrier, nbytes: barrier.change(1, nbytes),
+        expect=lambda barrier, nbytes, pred=True: _int(pred) and barrier.change(1, nbytes),
         init=Barrier.init,
         wait=lambda barrier, phase: _language.warps.wait_until(lambda: barrier.has_passed(phase)),
     ),
@@ -221,6 +225,16 @@ def _twin_of(module):
         return importlib.import_module(module)
 
 
+def _yielding(method):
+    return lambda constant, other: NotImplemented if isinstance(other, tl.tensor) else method(constant, other)
+
+
+# The compiler lets a tensor decide when it meets a constant. The interpreter would not.
+_YIELDING = {
+    name: _yielding(getattr(tl.constexpr, name)) for name in ("__add__", "__sub__", "__mul__", "__lt__")
+}
+
+
 class _Modelled(Launch):
     """A launch that hands the kernel's twin a `Descriptor` for each `TensorMap`."""
 
@@ -231,7 +245,8 @@ class _Modelled(Launch):
     def __call__(self, *values):
         maps = {name: value for name, value in self._given.items() if isinstance(value, TensorMap)}
         mapped = dict(zip(maps, map(Descriptor, values, maps.values()), strict=False))
-        Launch(*self._parts, self._given | mapped)(*values[len(maps) :])
+        with mock.patch.multiple(tl.constexpr, **_YIELDING):
+            Launch(*self._parts, self._given | mapped)(*values[len(maps) :])
 
 
 def modelled(host_module):

@@ -18,6 +18,8 @@ from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep, TensorSpec
 
 MOST_CALLS = 4096
+_new_tuple = tuple.__new__
+_NO_VALUES = NO_EXTRAS[:-1]
 
 # A call's cheap key -> what serves it. Every entry has `provisional`, and is planned again while that is set.
 calls: dict[Hashable, Any] = {}
@@ -149,12 +151,13 @@ class Backward:
         if self._dense_dy is not None:
             dy = _allocate_on(self._dense_dy, self._device).copy_(dy)
         db = None if self._bias is None else _allocate_on(self._bias, self._device)
-        extras = Extras(shared_copies={}) if self._shares_copies else NO_EXTRAS
+        # Extras' own constructor takes three times as long.
+        extras = _new_tuple(Extras, (*_NO_VALUES, {})) if self._shares_copies else NO_EXTRAS
         if self._dgrad is not None:
             dx = self._dgrad(dy, w, extras)
         if self._wgrad is not None:
             if db is not None:
-                extras = Extras(bias_grad=db, shared_copies=extras.shared_copies)
+                extras = _new_tuple(Extras, (None, db, *extras[2:]))
             dw = self._wgrad(dy, x, extras) if self._transposed else self._wgrad(x, dy, extras)
         elif self._sum_bias is not None and db is not None:
             with torch.cuda.device(dy.get_device()):

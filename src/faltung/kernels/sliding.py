@@ -1,4 +1,4 @@
-"""The forward pass and the input gradient at stride 1, for layers whose weights fit in shared memory.
+"""The forward pass, and the input gradient at stride 1, for layers whose weights fit in shared memory.
 
 Each plane of the source is multiplied with all taps of the sliding axis, into one running sum for each
 plane of the target that it reaches. After a step the oldest sum is whole, and the others move up.
@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from faltung.kernels.common import divide, inside, offset_of, widen
+from faltung.kernels.common import divide, offset_of, widen
 from faltung.kernels.epilogue import finish
 from faltung.kernels.sliding_parts import (
     BOX,
@@ -22,11 +22,12 @@ from faltung.kernels.sliding_parts import (
     barriers,
     left_layout,
     leg_at,
+    locate_tap,
+    locate_weights,
     release,
     share_of,
+    source_corner,
     sum_layout,
-    tap_corner,
-    tap_offset,
     tile_layout,
 )
 
@@ -36,8 +37,9 @@ class Form(NamedTuple):
 
     axes: Any  # with the samples
     slide: Any
-    window: Any  # the taps of the sliding axis
-    loads: Any  # a step's: one for each chunk of the channels, and each tap of the other axes
+    kernel: Any  # on the sliding axis
+    window: Any
+    loads: Any  # a step's: one for each chunk of the channels, and each tap that needs one
     chunks: Any
     columns: Any
     depth: Any
@@ -49,7 +51,6 @@ class Form(NamedTuple):
     depth_adjacent: Any  # in the weights
     columns_are_filters: Any
     wide: Any
-    direct: Any
 
 
 @gluon.constexpr_function
@@ -94,39 +95,33 @@ def _load_weights(walker, weight, tiles, first_column, source_channels, target_c
     )
     for load in range(walker, form.loads, form.walkers):
         row = load % form.chunks * form.depth + gl.arange(0, form.depth, gl.SliceLayout(0, LAYOUT))[None, :]
-        mask = (column < target_channels.size) & (row < source_channels.size)
-        row_index, column_index = row, column
-        if source_channels.per_group is not None:
-            mask &= row // source_channels.per_group == column // target_channels.per_group
-            if form.columns_are_filters:
-                row_index = row % source_channels.per_group
-            else:
-                column_index = column % target_channels.per_group
-        offsets = column_index * target_channels.weight_stride + row_index * source_channels.weight_stride
-        pointers = weight + tap_offset(load, axes, form) + offsets
+        if form.columns_are_filters:
+            offsets, mask = locate_weights(row, column, source_channels, target_channels)
+        else:
+            offsets, mask = locate_weights(column, row, target_channels, source_channels)
         loaded = ()
         for j in gl.static_range(form.window):
-            loaded += (gl.load(pointers + j * axes[form.slide].tap_stride, mask=mask, other=0),)
+            tap_offset, exists = locate_tap(load, j, axes, form)
+            loaded += (gl.load(weight + tap_offset + offsets, mask=mask & exists, other=0),)
         for j in gl.static_range(form.window):
             tiles.index(load * form.window + j).store(loaded[j])
 
 
 @gluon.jit
-def _fetch(WALKER: gl.constexpr, source, first_channel, ring, share, walk, axes, form):
-    first_walker, source_planes = share
+def _fetch(WALKER: gl.constexpr, source, first_channel, ring, first_walker, walk, axes, form):
     buffers, filled, freed = ring
     step, end = share_of(first_walker + WALKER, walk)
     slot, lap = 0, 1
     while step < end:
         corner, first, count = leg_at(step, end, walk, axes, form.axes)
-        first += axes[form.slide].origin
-        for plane in range(gl.maximum(first, 0), gl.minimum(first + count + form.window - 1, source_planes)):
+        end_plane = first + count + form.window - 1
+        for plane in range(gl.maximum(first, walk.first_live), gl.minimum(end_plane, walk.end_live)):
             for first_load in gl.static_range(0, form.loads, form.burst):
                 at = WALKER * form.stages + slot
                 mbarrier.wait(freed.index(at), lap)
                 mbarrier.expect(filled.index(at), form.burst * source.block_type.nbytes)
                 for i in gl.static_range(form.burst):
-                    start = tap_corner(corner, plane, first_load + i, axes, form)
+                    start = source_corner(corner, plane, first_load + i, walk, axes, form)
                     start += (first_channel + (first_load + i) % form.chunks * form.depth,)
                     buffer = buffers.index(at * form.burst + i)
                     tma.async_copy_global_to_shared(source, start, filled.index(at), buffer)
@@ -144,9 +139,7 @@ def _multiply_plane(WALKER: gl.constexpr, sums, slot, lap, ring, tiles, form):
         mbarrier.wait(filled.index(at), lap)
         running = sums
         for i in gl.static_range(form.burst):
-            left = buffers.index(at * form.burst + i).reshape([BOX, form.depth])
-            if not form.direct:
-                left = left.load(LEFT)
+            left = buffers.index(at * form.burst + i).reshape([BOX, form.depth]).load(LEFT)
             before, running = running, ()
             for j in gl.static_range(form.window):
                 right = tiles.index((first_load + i + 1) * form.window - 1 - j).permute([1, 0])
@@ -158,7 +151,7 @@ def _multiply_plane(WALKER: gl.constexpr, sums, slot, lap, ring, tiles, form):
 
 
 @gluon.jit
-def _store(sums, corner, plane, first_column, pack, target, strides, epilogue, channels, axes, form):
+def _store(sums, corner, along, first_column, pack, target, strides, epilogue, channels, axes, form):
     LAYOUT: gl.constexpr = _target_layout(form.columns, form.run, form.positions_adjacent)
     channel = first_column + gl.arange(0, form.columns, gl.SliceLayout(0, LAYOUT))[None, :]
     channel_mask = channel < channels.size
@@ -166,11 +159,11 @@ def _store(sums, corner, plane, first_column, pack, target, strides, epilogue, c
     lane = gl.arange(0, BOX, gl.SliceLayout(1, LAYOUT))[:, None]
     for i in gl.static_range(form.axes - 1, -1, -1):
         if i == form.slide:
-            position = plane
+            position = along
         else:
             position = corner[i] + lane % axes[i].box
             lane //= axes[i].box
-            mask &= position < axes[i].size
+        mask &= position < axes[i].size
         place = (widen(position, form.wide),) + place
     coordinates = (place[0], widen(pack * channels.size + channel, form.wide)) + place[1:]
     result = finish(
@@ -180,9 +173,8 @@ def _store(sums, corner, plane, first_column, pack, target, strides, epilogue, c
 
 
 @gluon.jit
-def _multiply(WALKER: gl.constexpr, tensors, ring, share, strides, epilogue, sides, walk, axes, form):
+def _multiply(WALKER: gl.constexpr, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form):
     weight, tiles, loaded, target, first_column, pack = tensors
-    first_walker, source_planes = share
     _load_weights(WALKER, weight, tiles, first_column, sides[0], sides[1], axes, form)
     hopper.fence_async_shared()
     release(loaded)
@@ -196,14 +188,15 @@ def _multiply(WALKER: gl.constexpr, tensors, ring, share, strides, epilogue, sid
         sums = (zeros,)
         for _ in gl.static_range(form.window - 1):
             sums += (zeros,)
-        for plane in range(first - (form.window - 1), first + count):
-            if inside(plane + (form.window - 1) + axes[form.slide].origin, source_planes):
+        for plane in range(first, first + count + form.window - 1):
+            if (plane >= walk.first_live) & (plane < walk.end_live):
                 sums, slot, lap = _multiply_plane(WALKER, sums, slot, lap, ring, tiles, form)
-            if plane >= first:
+            if plane >= first + form.window - 1:
+                along = corner[form.slide] + (plane - (form.window - 1)) * walk.target_pitch
                 _store(
                     sums[0],
                     corner,
-                    plane,
+                    along,
                     first_column,
                     pack,
                     target,
@@ -225,7 +218,6 @@ def convolve(
     epilogue,
     axes,
     walk,
-    source_planes,
     sides,  # the channels of the source and of the target
     strides,
     weight_origin,
@@ -251,15 +243,15 @@ def convolve(
 
     weight += pack * pack_stride + weight_origin
     tensors = (weight, tiles, loaded, target, column_tile * form.columns, pack)
-    share, first_channel = (program * form.walkers, source_planes), pack * sides[0].size
+    first_walker, first_channel = program * form.walkers, pack * sides[0].size
     # Triton turns the constants in a tuple into tensors when it is assigned, so these lists are spelt out.
     if form.walkers == 2:
         gl.warp_specialize(
             [
-                (_multiply, (0, tensors, ring, share, strides, epilogue, sides, walk, axes, form)),
-                (_multiply, (1, tensors, ring, share, strides, epilogue, sides, walk, axes, form)),
-                (_fetch, (0, source, first_channel, ring, share, walk, axes, form)),
-                (_fetch, (1, source, first_channel, ring, share, walk, axes, form)),
+                (_multiply, (0, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form)),
+                (_multiply, (1, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form)),
+                (_fetch, (0, source, first_channel, ring, first_walker, walk, axes, form)),
+                (_fetch, (1, source, first_channel, ring, first_walker, walk, axes, form)),
             ],
             [4, 1, 1],
             [232, 40, 40],
@@ -267,12 +259,12 @@ def convolve(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (0, tensors, ring, share, strides, epilogue, sides, walk, axes, form)),
-                (_multiply, (1, tensors, ring, share, strides, epilogue, sides, walk, axes, form)),
-                (_multiply, (2, tensors, ring, share, strides, epilogue, sides, walk, axes, form)),
-                (_fetch, (0, source, first_channel, ring, share, walk, axes, form)),
-                (_fetch, (1, source, first_channel, ring, share, walk, axes, form)),
-                (_fetch, (2, source, first_channel, ring, share, walk, axes, form)),
+                (_multiply, (0, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form)),
+                (_multiply, (1, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form)),
+                (_multiply, (2, tensors, ring, first_walker, strides, epilogue, sides, walk, axes, form)),
+                (_fetch, (0, source, first_channel, ring, first_walker, walk, axes, form)),
+                (_fetch, (1, source, first_channel, ring, first_walker, walk, axes, form)),
+                (_fetch, (2, source, first_channel, ring, first_walker, walk, axes, form)),
             ],
             [4, 4, 1, 1, 1],
             [160, 160, 32, 32, 32],

@@ -4,6 +4,9 @@ The kernels are in Gluon, Triton's lower level, which leaves shared memory and b
 
 A box is 64 positions, spread over the samples and all axes but one. It slides along that axis, one plane a
 step. The steps of all boxes form one line, which is cut into equal shares. A share's part on a box is a leg.
+
+Plane q of the target meets planes q to q + window - 1 of the source. With a stride, a plane of the source is
+that many positions thick, and takes a load for each. With a dilation, each remainder is a box of its own.
 """
 
 from typing import Any, NamedTuple
@@ -19,13 +22,14 @@ BOX = tl.constexpr(64)
 
 
 class Axis(NamedTuple):
-    """The samples, or a spatial axis. Position p and tap t read the source at `origin + p + t * dilation`."""
+    """The samples, or a spatial axis. Position p and tap t read at `origin + p * step + t * dilation`."""
 
     boxes: Any  # a divisor
     box: Any  # compiled in, like the next two; 1 on the sliding axis
-    taps: Any  # those that need a load each; 1 on the sliding axis
+    taps: Any  # those that need a load each
     period: Any  # the loads from one tap to the next
     origin: Any
+    step: Any
     dilation: Any
     size: Any
     tap_stride: Any  # in the weights
@@ -35,6 +39,10 @@ class Walk(NamedTuple):
     planes: Any  # a divisor
     steps: Any
     share: Any
+    first_live: Any  # planes of the source before this one, and from the next on, are all padding
+    end_live: Any
+    source_pitch: Any  # positions from one plane to the next
+    target_pitch: Any
 
 
 class Channels(NamedTuple):
@@ -43,6 +51,9 @@ class Channels(NamedTuple):
     size: Any
     weight_stride: Any
     per_group: Any  # compiled in where groups are packed, else None
+    fold_pitch: Any  # compiled in where taps are folded into the channels, else None
+    fold_channels: Any  # of a pitch, the real ones
+    fold_stride: Any
 
 
 @gluon.jit
@@ -63,24 +74,44 @@ def leg_at(step, end, walk, axes, AXES: gl.constexpr):
 
 
 @gluon.jit
-def tap_corner(corner, plane, load, axes, form):
-    """Where in the source the box of one load starts. `plane` is the source's own."""
+def tap_of(load, axis):
+    return load // axis.period % axis.taps
+
+
+@gluon.jit
+def source_corner(corner, plane, load, walk, axes, form):
+    """Where the box of one load starts."""
     start = ()
     for i in gl.static_range(form.axes):
+        position = corner[i] * axes[i].step + axes[i].origin + tap_of(load, axes[i]) * axes[i].dilation
         if i == form.slide:
-            start += (plane,)
-        else:
-            start += (corner[i] + axes[i].origin + load // axes[i].period % axes[i].taps * axes[i].dilation,)
+            position += plane * walk.source_pitch
+        start += (position,)
     return start
 
 
 @gluon.jit
-def tap_offset(load, axes, form):
-    """Where a load's taps lie in the weights."""
-    offset = 0
+def locate_tap(load, PLANE: gl.constexpr, axes, form):
+    """Where in the weights the tap lies that joins a load and a plane of the window, and if there is one."""
+    offset = PLANE * axes[form.slide].taps * axes[form.slide].tap_stride
     for i in gl.static_range(1, form.axes):
-        offset += load // axes[i].period % axes[i].taps * axes[i].tap_stride
-    return offset
+        offset += tap_of(load, axes[i]) * axes[i].tap_stride
+    return offset, PLANE * axes[form.slide].taps + tap_of(load, axes[form.slide]) < form.kernel
+
+
+@gluon.jit
+def locate_weights(channel, filter, channels, filters):
+    """The offset of each pair within a pack's weights, and whether it has a weight."""
+    exists = (channel < channels.size) & (filter < filters.size)
+    offset = filter * filters.weight_stride
+    if channels.per_group is not None:
+        exists &= channel // channels.per_group == filter // filters.per_group
+        channel %= channels.per_group
+    if channels.fold_pitch is not None:
+        offset += channel // channels.fold_pitch * channels.fold_stride
+        channel %= channels.fold_pitch
+        exists &= channel < channels.fold_channels
+    return offset + channel * channels.weight_stride, exists
 
 
 @gluon.jit

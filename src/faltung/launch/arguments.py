@@ -37,6 +37,7 @@ class TensorMap:
     shape: Ints
     strides: Ints
     box: Ints
+    steps: Ints  # between the elements of a box
 
 
 @dataclass(frozen=True)

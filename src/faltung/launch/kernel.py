@@ -91,7 +91,7 @@ class Launch:
                     multiples.extend([(path, ALIGNMENT)] if aligned else [])
                     parameters.append("Q")
                     return f"*{TRITON_TYPES[dtype]}"
-                case TensorMap(dtype, shape, strides, box):
+                case TensorMap(dtype, shape, strides, box, _):
                     parameters.extend((value, *shape, *strides))
                     bits = 8 * dtype.itemsize
                     layout = f"NVMMASharedLayout({box[-1] * dtype.itemsize}, {bits}, {len(box)})"

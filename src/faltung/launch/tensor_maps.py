@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Callable
 
 from faltung.launch.arguments import TensorMap
@@ -23,7 +24,7 @@ def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
     memory = ctypes.create_string_buffer(_BYTES + _MAP_ALIGNMENT)
     words = (ctypes.c_uint64 * (_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
     # The driver counts from the innermost axis, and wants a valid stride even where the size is 1.
-    sizes, box = tensor.shape[::-1], tensor.box[::-1]
+    sizes, box, steps = tensor.shape[::-1], tensor.box[::-1], tensor.steps[::-1]
     axes = list(zip(sizes, tensor.strides[::-1], strict=True))
     strides = [stride * itemsize if size > 1 else ALIGNMENT for size, stride in axes[1:]]
     version = ctypes.c_int()
@@ -38,8 +39,8 @@ def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
         address,
         (ctypes.c_uint64 * rank)(*sizes),
         (ctypes.c_uint64 * rank)(*strides),
-        (ctypes.c_uint32 * rank)(*box),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        (ctypes.c_uint32 * rank)(*map(operator.mul, box, steps)),
+        (ctypes.c_uint32 * rank)(*steps),
         0,  # no interleaving
         _SWIZZLES[box[0] * itemsize],
         _FETCH_128_BYTES,

@@ -53,7 +53,9 @@ def refusals() -> Iterator[None]:
         raise Unsupported(f"cuDNN: {' '.join(str(error).split())[:240]}") from error
 
 
-class _Lease:
+class Lease:
+    """One thread's handle for one device."""
+
     def __init__(self, index: int) -> None:
         import cudnn
 
@@ -65,17 +67,28 @@ class _Lease:
                 raise Unsupported("cuDNN can't start during CUDA graph capture: warm up first") from None
             self.handle = cudnn.create_handle()
         weakref.finalize(self, _spare_handles[index].append, self.handle)
+        self.stream: int | None = None
+
+    def use_stream(self, stream: int) -> None:
+        """It takes nearly as long as a launch, so callers first look whether the stream has changed."""
+        import cudnn
+
+        cudnn.set_stream(self.handle, stream)
+        self.stream = stream
+
+
+def lease(device: Device) -> Lease:
+    index, leases = device.index or 0, _thread.__dict__.setdefault("leases", {})
+    if index not in leases:
+        with torch.cuda.device(index):
+            leases[index] = Lease(index)
+    return leases[index]
 
 
 @contextlib.contextmanager
 def on_device(device: Device) -> Iterator[dict[str, Any]]:
     """Make a device current, and give the keywords that tie a graph to it and to this thread."""
-    import cudnn
-
-    index, leases = device.index or 0, _thread.__dict__.setdefault("leases", {})
+    index, leased = device.index or 0, lease(device)
     with torch.cuda.device(index):
-        if index not in leases:
-            leases[index] = _Lease(index)
-        handle = leases[index].handle
-        cudnn.set_stream(handle, torch._C._cuda_getCurrentRawStream(index))  # its last one may be gone
-        yield {"handle": handle}
+        leased.use_stream(torch._C._cuda_getCurrentRawStream(index))  # its last one may be gone
+        yield {"handle": leased.handle}

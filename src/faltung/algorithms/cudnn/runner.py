@@ -42,15 +42,12 @@ class PlanRunner(Runner):
         execute(first, second, result, extras)
 
     def _bind(self) -> Callable[[Tensor, Tensor, Tensor, Extras], None]:
-        import cudnn
-
         device = self.problem.device
         graph, position, size, _ = plans_of(self.problem).built(self._name)
-        with library.on_device(device) as target:
-            handle = target["handle"]
+        lease = library.lease(device)
         picks = [pick for node in pointwise_nodes(self.problem) for pick in (node.value, node.factor) if pick]
         inputs = list(enumerate(picks, 4))
-        run, set_stream = graph._execute_plan_at_index, cudnn.set_stream
+        run, handle = graph._execute_plan_at_index, lease.handle
         index, current_stream = device.index or 0, torch._C._cuda_getCurrentRawStream
         allocate_workspace = allocator((size,), (1,), torch.uint8, device)
 
@@ -68,7 +65,8 @@ class PlanRunner(Runner):
                     pointer = alive[-1].data_ptr()
                 pointers[uid] = pointer
             workspace = allocate_workspace() if size else None
-            set_stream(handle, current_stream(index))
+            if (stream := current_stream(index)) != lease.stream:
+                lease.use_stream(stream)
             run(pointers, 0 if workspace is None else workspace.data_ptr(), position, handle)
 
         return execute

@@ -1,4 +1,4 @@
-"""Hopper kernels for narrow layers at stride 1, in which one loaded plane feeds all taps of an axis."""
+"""Hopper kernels for layers with several taps, in which one loaded plane feeds all taps of an axis."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.layout import collapsed
 from faltung.algorithms.sliding import convolve, tiles, wgrad
 from faltung.algorithms.sliding.config import NAME, Config
+from faltung.algorithms.sliding.folding import folds
 from faltung.algorithms.sliding.walk import is_mappable
 from faltung.algorithms.staging import Staged, staged_problem, staging_bytes
 from faltung.launch.arguments import needs_wide_offsets
@@ -19,40 +20,43 @@ from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem
 
 LISTED = 8
-_MOST_POSITIONS = 2**30
+_LONGEST_STRIDE = 4  # the copy engine spans 256 positions
+_LONGEST_AXIS = 2**28
 
 
 def _require_support(problem: Problem) -> None:
-    if problem.device.capability[0] != 9:
-        raise Unsupported("needs a GPU of compute capability 9.0")
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)
+    if problem.device.capability[0] != 9:
+        raise Unsupported("needs a GPU of compute capability 9.0")
     if problem.dtype not in (torch.float16, torch.bfloat16) and (problem.kind == "wgrad" or not problem.tf32):
         raise Unsupported("takes float16 and bfloat16, and TF32 in all but the weight gradient")
-    if max(problem.stride) > 1:
-        raise Unsupported("needs a stride of 1")
-    positions = max(problem.batch * math.prod(spec.shape[2:]) for spec in (problem.x, problem.y))
-    if positions >= _MOST_POSITIONS or needs_wide_offsets(problem.w):
-        raise Unsupported("has too many positions or weights to count in 32 bits")
+    if max(problem.stride) > (1 if problem.kind == "dgrad" else _LONGEST_STRIDE):
+        raise Unsupported(f"takes strides up to {_LONGEST_STRIDE}, and in the input gradient only 1")
+    if max(*problem.x.shape, *problem.y.shape) >= _LONGEST_AXIS or needs_wide_offsets(problem.w):
+        raise Unsupported("an axis or the weights are too long to count in 32 bits")
 
 
 def _kernel_problem(problem: Problem) -> Problem:
     """What the kernel itself computes, on copies of what it can't read well. `Staged` does the rest."""
-    copied = [role for role in ROLES[problem.kind][:2] if role != "w" and not is_mappable(problem.spec(role))]
-    vector = problem.first.vector_length
+    is_folded, vector = folds(problem), problem.first.vector_length
+    read = set(ROLES[problem.kind][:2]) - {"w", "x" * is_folded}
+    copied = [role for role in read if not is_mappable(problem.spec(role))]
     is_padded = any(problem.spec(role).shape[1] % vector for role in copied)
-    is_scattered = problem.kind != "wgrad" and 1 not in problem.w.live_strides[:2]
-    roles = "".join(copied) + "w" * (is_padded or is_scattered)
-    return replace(staged_problem(problem, roles, vector), bias_grad=False)
+    is_scattered = problem.kind != "wgrad" and not is_folded and 1 not in problem.w.live_strides[:2]
+    staged = staged_problem(problem, "".join(copied) + "w" * (is_padded or is_scattered), vector)
+    return replace(staged, bias_grad=False) if problem.transposed else staged
 
 
 def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
-    tiling, workspace = tiles.tiling_of(collapsed(inner), config), staging_bytes(problem, inner)
+    tiling = tiles.tiling_of(collapsed(inner), config)
+    workspace = staging_bytes(problem, inner) + (tiling.folding.rows.nbytes if tiling.folding else 0)
     attributes = {"deterministic", "direct", "tensor_core"}
     if isinstance(tiling, wgrad.Tiling):
         # Where a box overhangs y, x meets zeros.
         return Candidate(config.id, workspace + tiling.workspace, frozenset({*attributes, "spreads_nan"}))
-    if problem.groups > 1 and (config.pack > 1 or tiling.source_channels % config.channels):
+    reads_other_groups = problem.groups > 1 and (config.pack > 1 or tiling.source_channels % config.channels)
+    if reads_other_groups or tiling.kernel % tiling.reaches[tiling.slide].taps:
         attributes.add("spreads_nan")
     return Candidate(config.id, workspace, frozenset({*attributes, "batch_invariant"}))
 

@@ -10,7 +10,7 @@ from faltung.algorithms.base import Unsupported
 NAME = "sliding"
 _ID = re.compile(
     NAME + r":(?P<channels>8|16|32|64)x(?P<columns>16|32|64)-t(?P<teams>[23])-s(?P<stages>[2-8])"
-    r"(-tiles(?P<tiles>[2-7]))?(-pack(?P<pack>[1-9]\d*))?(-d(?P<direct>1))?"
+    r"(-tiles(?P<tiles>[2-7]))?(-pack(?P<pack>[1-9]\d*))?"
 )
 
 
@@ -22,13 +22,11 @@ class Config:
     stages: int
     tiles: int = 1  # of 64 rows, that a team multiplies in one stage
     pack: int = 1  # groups in a tile
-    direct: int = 0
 
     @property
     def id(self) -> str:
         parts = [f"{NAME}:{self.channels}x{self.columns}-t{self.teams}-s{self.stages}"]
         parts += [f"tiles{self.tiles}"] * (self.tiles > 1) + [f"pack{self.pack}"] * (self.pack > 1)
-        parts += ["d1"] * self.direct
         return "-".join(parts)
 
     @classmethod

@@ -8,7 +8,8 @@ from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.implicit_gemm.layout import collapsed, positions_adjacent, weight_walk
 from faltung.algorithms.sliding.config import Config
-from faltung.algorithms.sliding.walk import BOX, Walk, channels_argument
+from faltung.algorithms.sliding.folding import FoldedCopy, folds
+from faltung.algorithms.sliding.walk import BOX, Walk
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, hinted, hinted_strides, needs_wide_offsets
 from faltung.launch.kernel import Launch
@@ -22,9 +23,9 @@ class Tiling(Walk):
         walkers = config.teams * max(1, problem.device.multiprocessors // weight_tiles)
         self.share = ceil_div(self.steps, walkers)
         self.programs = weight_tiles * ceil_div(self.steps, self.share * config.teams)
-        self.sums = self.window * config.columns // 2  # a thread's
-
         row_bytes = config.channels * problem.dtype.itemsize
+        # Moving the sums up takes room for one more.
+        self.registers = (self.window + 1) * config.columns // 2 + config.tiles * row_bytes // 16
         turning = 4 * BOX * config.columns * positions_adjacent(problem.result)
         self.shared_bytes = self.loads * self.window * config.columns * row_bytes + config.teams * (
             config.stages * config.tiles * BOX * row_bytes + turning
@@ -34,7 +35,7 @@ class Tiling(Walk):
 def _launch(problem: Problem, config: Config) -> Launch:
     from faltung.kernels.sliding import Form, convolve
 
-    source, w, target = problem.first, problem.w, problem.result
+    w, target = problem.w, problem.result
     tiling, is_forward = Tiling(problem, config), problem.kind == "forward"
     weight_origin, tap_strides = weight_walk(problem, w.live_strides[2:])
     if not is_forward:
@@ -46,6 +47,7 @@ def _launch(problem: Problem, config: Config) -> Launch:
     form = Form(
         axes=1 + problem.rank,
         slide=tiling.slide,
+        kernel=tiling.kernel,
         window=tiling.window,
         loads=tiling.loads,
         chunks=tiling.chunks,
@@ -56,28 +58,22 @@ def _launch(problem: Problem, config: Config) -> Launch:
         burst=config.tiles,
         run=min(config.columns // 4, target.vector_length),
         positions_adjacent=positions_adjacent(target),
-        depth_adjacent=w.live_strides[depth_axis] == 1,
+        depth_adjacent=w.live_strides[depth_axis] == 1 or bool(tiling.folding),
         columns_are_filters=is_forward,
         wide=needs_wide_offsets(target, *(step.tensor for step in problem.epilogue.sums))
         or max(target.live_strides) * BOX >= 2**30,
-        direct=config.direct,
     )
     pack_stride = config.pack * problem.group_filters * w.live_strides[0] if tiling.packs > 1 else 0
     arguments = {
-        "source": tiling.tensor_map(source, config.channels),
+        "source": tiling.tensor_map(tiling.source, config.channels),
         "weight": Pointer.to(w),
         "target": Pointer.to(target),
         "epilogue": epilogue_argument(problem.epilogue),
-        "source_planes": source.shape[1 + tiling.slide],
-        "sides": (
-            channels_argument(tiling.source_channels, config.pack, w, depth_axis),
-            channels_argument(tiling.target_channels, config.pack, w, 1 - depth_axis),
-        ),
         "strides": hinted_strides(target),
         "weight_origin": hinted(weight_origin, w.dtype),
         "pack_stride": hinted(pack_stride, w.dtype),
         "form": Form(*map(Const, form)),
-        **tiling.arguments(tiling.share, w, tap_strides),
+        **tiling.arguments(tiling.share, w, tap_strides, depth_axis),
     }
     return Launch(convolve, (tiling.programs,), problem.device, arguments, num_warps=4)
 
@@ -85,8 +81,11 @@ def _launch(problem: Problem, config: Config) -> Launch:
 class Convolve(Runner):
     def __init__(self, problem: Problem, config: Config) -> None:
         super().__init__(problem)
-        self._launch = _launch(collapsed(problem), config)
+        problem = collapsed(problem)
+        self._fold = FoldedCopy(problem) if folds(problem) else None
+        self._launch = _launch(problem, config)
         self._epilogue_values = epilogue_values(problem.epilogue)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        self._launch(first, second, result, *self._epilogue_values(extras))
+        source = self._fold(first) if self._fold else first
+        self._launch(source, second, result, *self._epilogue_values(extras))

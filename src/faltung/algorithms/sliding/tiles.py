@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +13,14 @@ from faltung.algorithms.sliding.walk import BOX
 from faltung.integers import ceil_div
 from faltung.problem import ALIGNMENT, Problem
 
-_MOST_SUMS = {2: 160, 3: 96}  # registers that a thread has left for them, by the number of teams
+_SPARE_REGISTERS = {2: 184, 3: 120}  # a thread's, for sums and left operands, by the number of teams
 _MOST_LOADS = 36  # the forward kernel unrolls them
 _BARRIER_BYTES = 2048
+_SIMILAR_PENALTY = 1.1  # on a guess, for each better one of its kind, so that a short list is varied
 
-# Bytes that one multiprocessor of an H100 moves in a cycle, and the cycles that a step's waits add.
-_SHARED_RATE, _CACHE_RATE, _MEMORY_RATE = 128, 31, 13
+# Bytes that one multiprocessor of an H100 moves in a cycle. A loaded row costs at least its shortest.
+_SHARED_RATE, _CACHE_RATE, _MEMORY_RATE, _SHORTEST_ROW = 128, 33, 13, 64
+# Cycles.
 _STEP_DELAY, _STAGE_DELAY, _FETCH_DELAY = 300, 200, 1200
 
 
@@ -26,7 +29,7 @@ def tiling_of(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tilin
 
 
 def misfit(problem: Problem, config: Config) -> str | None:
-    """Why a configuration can't serve. The batch never decides, as batch-invariant mode needs."""
+    """Why a configuration can't serve. No batch that fits in memory decides, as batch-invariant mode needs."""
     size, is_wgrad = problem.dtype.itemsize, problem.kind == "wgrad"
     if problem.groups % config.pack:
         return f"{problem.groups} groups don't divide into packs of {config.pack}"
@@ -36,37 +39,35 @@ def misfit(problem: Problem, config: Config) -> str | None:
     loaded = (tiling.source_channels, tiling.target_channels)[: 1 + is_wgrad]
     if tiling.packs > 1 and any(count * size % ALIGNMENT for count in loaded):
         return f"a pack's channels must fill a multiple of {ALIGNMENT} bytes"
-    if tiling.sums > _MOST_SUMS[config.teams]:
+    if tiling.registers > _SPARE_REGISTERS[config.teams]:
         return "its running sums don't fit in registers"
     if tiling.shared_bytes + _BARRIER_BYTES > problem.device.shared_memory:
         return "its tiles don't fit in shared memory"
     if not is_wgrad and (tiling.loads > _MOST_LOADS or tiling.loads % config.tiles):
         return "a step's loads are too many, or don't divide into stages"
-    if (
-        not is_wgrad
-        and tiling.sums + config.tiles * config.channels * size // 8 > _MOST_SUMS[config.teams] + 24
-    ):
-        return "a stage's tiles don't fit in registers"
+    if tiling.steps >= 2**30:
+        return "its steps are too many to count in 32 bits"
     return None
 
 
 def cycles(problem: Problem, config: Config) -> float:
     tiling, size = tiling_of(problem, config), problem.dtype.itemsize
+    loaded = tiling.loads * BOX * max(config.channels * size, _SHORTEST_ROW)
+    teams, moved = config.teams, problem.x.nbytes + problem.y.nbytes
     if isinstance(tiling, wgrad.Tiling):
-        stages, steps = 1, float(tiling.share)
+        stages, steps = config.tiles, float(tiling.share)
+        teams = min(teams, ceil_div(tiling.loads * config.channels, config.tiles * wgrad.ROWS))
         team_bytes = config.tiles * wgrad.ROWS * BOX * size
-        fetched = (tiling.loads * config.channels / tiling.row_tiles + config.columns) * BOX * size
-        moved = problem.x.nbytes + problem.y.nbytes + 2 * tiling.workspace
+        fetched = loaded / tiling.row_tiles + BOX * max(config.columns * size, _SHORTEST_ROW)
     else:
         legs = 1 + tiling.share / tiling.planes
         stages, steps = tiling.loads // config.tiles, tiling.share + legs * (tiling.window - 1) / 2
         team_bytes = tiling.loads * config.channels * BOX * size
-        fetched = config.teams * team_bytes
-        moved = problem.x.nbytes + problem.y.nbytes
+        fetched = config.teams * loaded
     multiply = team_bytes * tiling.window * config.columns / 4096
     step_limits = (
-        config.teams * multiply,
-        config.teams * (multiply / 2 + 2 * team_bytes / _SHARED_RATE),
+        teams * multiply,
+        teams * (multiply / 2 + 2 * team_bytes / _SHARED_RATE),
         fetched / _CACHE_RATE,
         multiply + _STEP_DELAY + stages * _STAGE_DELAY,
         stages * _FETCH_DELAY / (config.stages - 1),
@@ -74,7 +75,9 @@ def cycles(problem: Problem, config: Config) -> float:
     multiprocessors = problem.device.multiprocessors
     waves = ceil_div(tiling.programs, multiprocessors)
     limits = (*(waves * steps * limit for limit in step_limits), moved / multiprocessors / _MEMORY_RATE)
-    return sum(limit**6 for limit in limits) ** (1 / 6)  # they overlap, but never perfectly
+    partial_sums = tiling.workspace if isinstance(tiling, wgrad.Tiling) else 0
+    overlapped = sum(limit**6 for limit in limits) ** (1 / 6)  # never perfectly
+    return overlapped + 2 * partial_sums / multiprocessors / _MEMORY_RATE
 
 
 def _configs(problem: Problem) -> Iterator[Config]:
@@ -90,4 +93,10 @@ def _configs(problem: Problem) -> Iterator[Config]:
 
 
 def ranked(problem: Problem) -> list[Config]:
-    return sorted(_configs(problem), key=lambda config: (cycles(problem, config), config.id))
+    """The best guess first, and of equals the one with the fewest loads."""
+    guesses = {config: cycles(problem, config) for config in _configs(problem)}
+    seen: collections.Counter[tuple[int, int]] = collections.Counter()
+    for config in sorted(guesses, key=lambda config: (guesses[config], -config.channels, config.id)):
+        guesses[config] *= _SIMILAR_PENALTY ** seen[config.columns, config.teams]
+        seen[config.columns, config.teams] += 1
+    return sorted(guesses, key=guesses.__getitem__)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,8 @@ from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
 from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
 from faltung.algorithms.sliding.config import Config
-from faltung.algorithms.sliding.walk import BOX, Walk, channels_argument
+from faltung.algorithms.sliding.folding import FoldedCopy, folds
+from faltung.algorithms.sliding.walk import BOX, Walk
 from faltung.devices import allocator
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted
@@ -30,7 +33,7 @@ class Tiling(Walk):
         self.splits = ceil_div(self.steps, self.share)
         self.programs = weight_tiles * self.splits
         self.workspace = 4 * self.splits * split_floats(problem)
-        self.sums = config.tiles * self.window * config.columns // 2  # a thread's
+        self.registers = config.tiles * self.window * config.columns // 2 + 16
         buffered = config.stages * rows + (config.stages + self.window - 1) * config.columns
         self.shared_bytes = buffered * BOX * problem.dtype.itemsize
 
@@ -43,6 +46,7 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling) -> Launch:
     form = Form(
         axes=1 + problem.rank,
         slide=tiling.slide,
+        kernel=tiling.kernel,
         window=tiling.window,
         loads=tiling.loads,
         chunks=tiling.chunks,
@@ -52,34 +56,38 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling) -> Launch:
         tiles=config.tiles,
         teams=config.teams,
         stages=config.stages,
+        bias=int(problem.bias_grad),
         wide=tiling.workspace >= 2**32,
     )
     arguments = {
-        "x": tiling.tensor_map(problem.x, config.channels),
-        "y": tiling.tensor_map(problem.y, config.columns),
+        "x": tiling.tensor_map(tiling.source, config.channels),
+        "y": tiling.tensor_map(problem.y, config.columns, stepped=False),
         "partials": Pointer.to(partial),
-        "channels": channels_argument(tiling.source_channels, config.pack, partial, 1),
-        "filters": channels_argument(tiling.target_channels, config.pack, partial, 0),
         "partial_origin": hinted(origin, partial.dtype),
+        "bias_origin": partial.numel,
         "pack_stride": hinted(partial.numel // tiling.packs, partial.dtype),
         "split_stride": Multiple(split_floats(problem), 16),
         "row_tiles": divisor(tiling.row_tiles),
         "form": Form(*map(Const, form)),
-        **tiling.arguments(tiling.share, partial, tap_strides),
+        **tiling.arguments(tiling.share, partial, tap_strides, 1),
     }
     return Launch(weight_gradient, (tiling.programs,), problem.device, arguments, num_warps=4)
 
 
 class WeightGradient(Runner):
+    """Its bias gradient is the sum of y, so a transposed layer's is not its job."""
+
     def __init__(self, problem: Problem, config: Config) -> None:
         super().__init__(problem)
         problem = collapsed(problem)
         tiling = Tiling(problem, config)
+        self._fold = FoldedCopy(problem) if folds(problem) else None
         self._multiply = _multiply(problem, config, tiling)
         self._sum_splits = sum_splits_launch(problem, tiling.splits)
         self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        partials = self._allocate_partials()
-        self._multiply(first, second, partials)
-        self._sum_splits(partials, result)
+        x, partials = self._fold(first) if self._fold else first, self._allocate_partials()
+        self._multiply(x, second, partials)
+        results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
+        self._sum_splits(partials, *results)
