@@ -4,6 +4,7 @@ The layers are so small that the GPU keeps up, so the wall clock measures the ho
 while this process has never enabled Faltung: `disable` leaves the dispatcher's override in place.
 """
 
+import itertools
 import time
 from collections.abc import Callable
 
@@ -16,7 +17,10 @@ from faltung.bench.contest import machine
 
 CHANNELS = 64
 # Groups, and the algorithms to force. Each is set beside stock on the same layer.
-GPU_LAYERS = {"depthwise": (CHANNELS, ["depthwise"]), "dense": (1, ["implicit_gemm", "cudnn", "torch"])}
+GPU_LAYERS = {
+    "depthwise": (CHANNELS, ["depthwise"]),
+    "dense": (1, ["implicit_gemm", "sliding", "cudnn", "torch"]),
+}
 CPU_LAYERS = {"dense": (1, ["torch"])}
 
 
@@ -26,7 +30,8 @@ def layer_call(groups: int, device: str) -> Callable[[], torch.Tensor]:
         torch.randn(shape, device=device, dtype=dtype).to(memory_format=torch.channels_last)
         for shape in ((1, CHANNELS, 8, 8), (CHANNELS, CHANNELS // groups, 3, 3))
     )
-    return lambda: F.conv2d(x, w, None, 1, 1, 1, groups)
+    inputs = itertools.cycle([x, x.clone()])  # in a model, equal layers share a plan but not an address
+    return lambda: F.conv2d(next(inputs), w, None, 1, 1, 1, groups)
 
 
 def host_us(call: Callable[[], object], device: str) -> float:

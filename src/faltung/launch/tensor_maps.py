@@ -48,10 +48,15 @@ def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
     )
 
     def point_at(pointer: int) -> None:
-        if pointer == address.value:
+        former = address.value
+        if pointer == former:
             return
         address.value = pointer
-        if status := cuda.cuTensorMapEncodeTiled(*arguments):
+        if former is None:
+            status = cuda.cuTensorMapEncodeTiled(*arguments)
+        else:
+            status = cuda.cuTensorMapReplaceAddress(words, address)
+        if status:
             address.value = None
             check(status)
         if is_faulty:

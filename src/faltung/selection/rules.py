@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from faltung.problem import Problem
 
+_DEEPEST_SLIDE = 4096  # bytes of weights for one channel of the result
+
 
 class Preference(NamedTuple):
     algorithm: str
@@ -30,6 +32,8 @@ def _on_gpu(problem: Problem) -> dict[str, int]:
         leaders = {"implicit_gemm": 6, "cudnn": 5}
     else:  # cuDNN's own order is least reliable for weight gradients
         leaders = {"cudnn": 12 if problem.kind == "wgrad" else 8, "implicit_gemm": 2}
+    if "depthwise" not in leaders and _may_slide(problem):
+        leaders = {"sliding": 3} | leaders if _slides_well(problem) else leaders | {"sliding": 2}
     others = {"torch": 1, "gemm": 2 * _is_patch_embedding(problem), "fft": 2 * _has_long_kernel(problem)}
     return leaders | others | {"split": 0, "per_group": 0, "winograd": 0}
 
@@ -54,3 +58,16 @@ def _suits_own_kernel(problem: Problem) -> bool:
         or (problem.bias_grad and (narrowest <= 64 or (problem.taps == 1 and narrowest <= 512)))
         or (bool(ragged) and (narrowest <= 64 or ragged == [problem.result]))
     )
+
+
+def _may_slide(problem: Problem) -> bool:
+    """A box needs a second axis to spread over, and only the weight gradient keeps no weights beside it."""
+    depth = problem.taps * problem.first.shape[1] // problem.groups * problem.dtype.itemsize
+    shares_inputs = any(size > stride for size, stride in zip(problem.kernel, problem.stride, strict=True))
+    has_plane = sum(size > 1 for size in problem.y.shape[2:]) > 1
+    fits = problem.kind == "wgrad" or depth <= _DEEPEST_SLIDE
+    return problem.device.capability[0] == 9 and shares_inputs and has_plane and fits
+
+
+def _slides_well(problem: Problem) -> bool:
+    return min(problem.group_channels, problem.group_filters) <= 64
