@@ -63,7 +63,7 @@ def test_listed_candidates_on_generated_geometries(runnable, kind, seed):
 
 @pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize(
-    "details", ["32x32-t3-s2", "16x16-t2-s3-tiles3", "64x64-t2-s2", "32x32-t3-s3-tiles2", "16x64-t3-s2"]
+    "details", ["32x32-t3-s2", "16x16-t2-s3-tiles3", "64x64-t2-s2", "32x32-t3-s3-tiles2", "16x64-t2-s4"]
 )
 def test_tiles_over_ragged_channels(runnable, kind, details):
     problem = make_problem(kind, (7, 21), 3, batch=5, channels=40, filters=56, padding=1, bias=True, **HALF)

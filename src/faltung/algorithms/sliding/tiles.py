@@ -29,7 +29,7 @@ def tiling_of(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tilin
 
 
 def misfit(problem: Problem, config: Config) -> str | None:
-    """Why a configuration can't serve. No batch that fits in memory decides, as batch-invariant mode needs."""
+    """Why a configuration can't serve. Batch-invariant mode needs one answer for every real batch."""
     size, is_wgrad = problem.dtype.itemsize, problem.kind == "wgrad"
     if problem.groups % config.pack:
         return f"{problem.groups} groups don't divide into packs of {config.pack}"
