@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -62,3 +66,19 @@ def test_a_launch_names_the_arguments_that_its_kernel_lacks():
 
     with pytest.raises(TypeError, match="surplus"):
         Launch(sum_splits, (1,), GPUS["sm_90"], {"surplus": 1})
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_was_compiled_before():
+    script = """
+import sys
+from faltung.kernels import finish, implicit_gemm
+from faltung.launch import worker
+worker._make_cache_keys_repeatable()
+kernels = [finish.copy_tiles, implicit_gemm.convolve]
+print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
+"""
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    forwards, backwards = (
+        subprocess.check_output([sys.executable, "-c", script, step], env=environment) for step in ("1", "-1")
+    )
+    assert forwards == backwards

@@ -228,3 +228,14 @@ def test_compiles(kind, dtype, layout):
     with recorded_launches() as launches:
         ALGORITHM.build(problem, listed(problem)[0])
     assert launches and all(launch.binary().cubin for launch in launches)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["forward", "dgrad"])
+def test_the_smallest_tile_compiles(kind):
+    problem = make_problem(
+        kind, (8, 8), 3, channels=8, filters=8, dtype=torch.float32, tf32=True, device=GPUS["sm_90"]
+    )
+    with recorded_launches() as launches:
+        ALGORITHM.build(problem, by_id(problem, "8x16-t2-s2"))
+    assert launches and all(launch.binary().cubin for launch in launches)

@@ -55,7 +55,7 @@ class Form(NamedTuple):
 
 @gluon.constexpr_function
 def _weight_layout(columns, depth, depth_adjacent, dtype):
-    vector = min(128 // dtype.primitive_bitwidth, columns * depth // 256)
+    vector = min(128 // dtype.primitive_bitwidth, max(1, columns * depth // 256))
     if depth_adjacent:
         return gl.BlockedLayout([1, vector], [32 * vector // depth, depth // vector], [4, 1], [1, 0])
     return gl.BlockedLayout([2, vector], [columns // 2, 64 // columns], [1, 4], [0, 1])

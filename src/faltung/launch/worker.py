@@ -54,6 +54,22 @@ def _optimise_for_a_gpu() -> None:
     )
 
 
+def _make_cache_keys_repeatable() -> None:
+    """Triton 3.6 puts a callee's constants in a kernel's cache key only if it hashed that callee before.
+
+    The key then depends on what this process compiled earlier, and the next one compiles the kernel again.
+    """
+    from triton.runtime.jit import DependenciesFinder
+
+    add_callee = DependenciesFinder._update_hash
+
+    def add_hashed_callee(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key
+        add_callee(finder, callee)
+
+    DependenciesFinder._update_hash = add_hashed_callee
+
+
 def _compile(request: Request) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
@@ -85,6 +101,7 @@ def _answer(request: Request) -> Binary | str:
 
 def serve() -> None:
     _optimise_for_a_gpu()
+    _make_cache_keys_repeatable()
     # The compiler prints to standard output, so answers take a descriptor of their own.
     with os.fdopen(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(2, 1)

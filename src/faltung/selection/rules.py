@@ -6,6 +6,7 @@ from typing import NamedTuple
 from faltung.problem import Problem
 
 _DEEPEST_SLIDE = 4096  # bytes of weights for one channel of the result
+_FEW_POSITIONS, _MANY_POSITIONS = 2**12, 2**15
 
 
 class Preference(NamedTuple):
@@ -33,7 +34,10 @@ def _on_gpu(problem: Problem) -> dict[str, int]:
     else:  # cuDNN's own order is least reliable for weight gradients
         leaders = {"cudnn": 12 if problem.kind == "wgrad" else 8, "implicit_gemm": 2}
     if "depthwise" not in leaders and _may_slide(problem):
-        leaders = {"sliding": 3} | leaders if _slides_well(problem) else leaders | {"sliding": 2}
+        if _slides_well(problem):
+            leaders = {"sliding": 3} | leaders
+        elif max(problem.stride) == 1 and _positions(problem) >= _MANY_POSITIONS:
+            leaders["sliding"] = 2
     others = {"torch": 1, "gemm": 2 * _is_patch_embedding(problem), "fft": 2 * _has_long_kernel(problem)}
     return leaders | others | {"split": 0, "per_group": 0, "winograd": 0}
 
@@ -60,14 +64,28 @@ def _suits_own_kernel(problem: Problem) -> bool:
     )
 
 
+def _positions(problem: Problem) -> int:
+    return problem.y.numel // problem.y.shape[1]
+
+
 def _may_slide(problem: Problem) -> bool:
-    """A box needs a second axis to spread over, and only the weight gradient keeps no weights beside it."""
+    """A box needs a second axis to spread over. All but the weight gradient keep weights in shared memory."""
+    if problem.device.capability[0] != 9 or sum(size > 1 for size in problem.y.shape[2:]) < 2:
+        return False
     depth = problem.taps * problem.first.shape[1] // problem.groups * problem.dtype.itemsize
     shares_inputs = any(size > stride for size, stride in zip(problem.kernel, problem.stride, strict=True))
-    has_plane = sum(size > 1 for size in problem.y.shape[2:]) > 1
     fits = problem.kind == "wgrad" or depth <= _DEEPEST_SLIDE
-    return problem.device.capability[0] == 9 and shares_inputs and has_plane and fits
+    return shares_inputs and fits and _positions(problem) >= _FEW_POSITIONS
 
 
 def _slides_well(problem: Problem) -> bool:
-    return min(problem.group_channels, problem.group_filters) <= 64
+    ragged_x, ragged_y = (spec.shape[1] % spec.vector_length for spec in (problem.x, problem.y))
+    if problem.x.shape[1] <= problem.x.vector_length:  # an image pays for its copy only under a large kernel
+        return problem.taps >= 32 and (
+            problem.kind == "wgrad" or (problem.kind == "forward" and not ragged_y)
+        )
+    if ragged_x or ragged_y:
+        return False
+    narrowest = min(problem.group_channels, problem.group_filters)
+    slow_in_cudnn = problem.kind == "wgrad" and (problem.bias_grad or max(problem.dilation) > 1)
+    return narrowest <= 32 or (max(problem.stride) == 1 and (narrowest <= 64 or slow_in_cudnn))
