@@ -58,6 +58,7 @@ def _list_candidates(job: Job) -> None:
 
 def _work(share: Share, path: Path) -> None:
     following = dict(itertools.pairwise(share.jobs))
+    compiler.IDLE_SECONDS = 600  # a compiler that has to start again keeps the GPU waiting
 
     @contextlib.contextmanager
     def turn(job: Job, watch: schedule.Stopwatch) -> Iterator[None]:
