@@ -50,6 +50,7 @@ def both_directions(x, w, bias, dy, geometry):
 def stock_strides(stock, tensors, geometry):
     """Where a tensor is in both layouts at once, cuDNN's results may stray from what Inductor asserts."""
     if any(spec.is_channels_first and spec.is_channels_last for spec in map(TensorSpec.of, tensors[::3])):
+        FakeTensorMode.cache_clear()  # it outlives a test, and doesn't see which backends are on
         with FakeTensorMode() as mode:
             stock = both_directions(*(t if t is None else mode.from_tensor(t) for t in tensors), geometry)
     return [TensorSpec(tuple(t.shape), t.stride(), t.dtype).live_strides for t in stock]
