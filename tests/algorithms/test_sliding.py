@@ -12,6 +12,7 @@ from faltung.algorithms.sliding import ALGORITHM, convolve, wgrad
 from faltung.algorithms.sliding.folding import folds
 from faltung.devices import describe
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
+from faltung.selection import rules
 from support.compiling import recorded_launches
 from support.harness import check_candidate, random_call
 from support.problems import DEVICE, GPUS, make_problem, random_problem, spec
@@ -239,3 +240,26 @@ def test_the_smallest_tile_compiles(kind):
     with recorded_launches() as launches:
         ALGORITHM.build(problem, by_id(problem, "8x16-t2-s2"))
     assert launches and all(launch.binary().cubin for launch in launches)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("kind", "changes", "place"),
+    [
+        ("forward", {}, "first"),
+        ("forward", {"channels": 3, "kernel": 7, "stride": 2}, "first"),
+        ("wgrad", {"channels": 512, "filters": 512, "dilation": 4}, "first"),
+        ("dgrad", {"channels": 45}, "timed"),
+        ("forward", {"channels": 128, "filters": 128}, "timed"),
+        ("forward", {"channels": 512, "filters": 512}, "absent"),
+        ("forward", {"groups": 32}, "absent"),
+        ("forward", {"size": (2**16,)}, "absent"),
+        ("forward", {"size": (8, 8)}, "absent"),
+        ("forward", {"device": GPUS["sm_80"]}, "absent"),
+    ],
+)
+def test_its_place_in_the_rules(kind, changes, place):
+    layer = {"size": (100, 100), "kernel": 3, "channels": 32, "filters": 32, "device": GPUS["sm_90"]}
+    problem = make_problem(kind, batch=8, dtype=torch.bfloat16, **layer | changes)
+    timed = [name for name, count in rules.preferences(problem) if count]
+    assert ("first" if timed[0] == "sliding" else "timed" if "sliding" in timed else "absent") == place
