@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -113,3 +114,9 @@ def cases_for(device: torch.device) -> list[Case]:
         for case in CASES
         if case.window and (case.kind == "max" or len(case.shape) == 4)  # no 16-bit avg_pool3d on a CPU
     ]
+
+
+def race_pooling(dtype: torch.dtype, channels_last: bool, device: torch.device) -> Iterator[Row]:
+    """A row for each of `cases_for(device)`. Call it with Faltung disabled, outside deterministic mode."""
+    for case in cases_for(device):
+        yield race_case(case, dtype, channels_last, device)
