@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import faltung
 from faltung.bench.contest import machine
+from faltung.frontend.replays import replayer
 
 CHANNELS = 64
 # Groups, and the algorithms to force. Each is set beside stock on the same layer.
@@ -60,6 +61,8 @@ def main() -> None:
         for algorithm in algorithms:
             try:
                 with faltung.enabled(force=algorithm, search="heuristic"):
+                    if device == "cuda":
+                        replayer.attach(wait=True)
                     us = host_us(calls[name], device)
             except faltung.FaltungError as error:
                 print(f"{name} by {algorithm} failed: {error}")

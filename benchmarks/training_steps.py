@@ -24,6 +24,7 @@ from faltung.bench.contest import machine
 from faltung.bench.layers import passes_of, problems_of
 from faltung.devices import describe
 from faltung.frontend import switch
+from faltung.frontend.replays import replayer
 from faltung.frontend.state import resolve
 from faltung.launch import compiler
 from faltung.policy import policy_from_environment
@@ -83,7 +84,10 @@ class Trainer:
 def overridden() -> Iterator[None]:
     """`faltung.enabled`, but the dispatcher's overrides go too, since they would cost stock host time."""
     with faltung.enabled():
+        if torch.cuda.is_available():
+            replayer.attach(wait=True)
         yield
+    replayer.detach()
     switch._library()._destroy()
     switch._library.cache_clear()
 
@@ -106,6 +110,7 @@ def prepare(name: str, device: str, compiled: bool) -> None:
     trainer = _trainers[name] = Trainer(name, device)
     if device == "cuda":
         _prefetch(name, compiled)
+        replayer.load(wait=True)
     if compiled:
         trainer.forwards["compiled"] = torch.compile(trainer.model, dynamic=False)
         # PyTorch keeps its cuDNN plans by this flag, so what it picks now, on a busy GPU, is not used later.

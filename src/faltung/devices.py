@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from faltung.problem import Device, Ints
+from faltung import recording
+from faltung.problem import Device, Ints, TensorSpec
 
 
 @functools.cache
@@ -37,7 +38,14 @@ def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) ->
     """
     guards: Any = torch._C._dynamo.guards
     empty = guards._empty_strided_cuda if device.is_gpu else guards._empty_strided_cpu
-    return functools.partial(empty, shape, strides, dtype)
+    thread = recording.thread
+
+    def allocate_one() -> torch.Tensor:
+        if thread.tape is None:
+            return empty(shape, strides, dtype)
+        return thread.tape.placeholder(TensorSpec(shape, strides, dtype))
+
+    return allocate_one
 
 
 def allocate(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> torch.Tensor:

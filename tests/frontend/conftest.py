@@ -3,6 +3,7 @@ import torch
 
 import faltung
 from faltung import selection
+from faltung.frontend import replays
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +21,8 @@ def fresh_faltung(monkeypatch):
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The plan of each call that reached Faltung, in order."""
+    """The plan of each call that reached Faltung, in order. None is replayed, which Python wouldn't see."""
+    monkeypatch.setattr(replays, "expect", lambda key, device: None)
     plans, call = [], selection.Plan.__call__
 
     def recording(plan, *arguments):

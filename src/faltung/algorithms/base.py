@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -55,6 +55,12 @@ class Extras(NamedTuple):
 
 
 NO_EXTRAS = Extras()
+_NO_POST_OPS = NO_EXTRAS[2:-1]
+
+
+def quick_extras(bias: Tensor | None, bias_grad: Tensor | None, shared_copies: Any) -> Extras:
+    """For calls without post-ops. Extras' own constructor takes three times as long."""
+    return tuple.__new__(Extras, (bias, bias_grad, *_NO_POST_OPS, shared_copies))
 
 
 class Runner(ABC):

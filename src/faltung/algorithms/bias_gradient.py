@@ -88,7 +88,7 @@ def _stages(spec: TensorSpec, device: Device, partial_sums: bool) -> list[_Stage
         source = replace(spec, shape=(spec.numel // width, width), strides=(width, 1))
     widest = 8 * vector if source.live_strides[1] == 1 else 8
     first = _Stage(source, min(widest, power_of_two_from(source.shape[1])), warps=8)
-    wanted = -(-PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors // first.channel_tiles)
+    wanted = ceil_div(PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors, first.channel_tiles)
     steps = ceil_div(first.total_steps, wanted)
     first = first._replace(parts=ceil_div(first.total_steps, steps))
     partials = TensorSpec.dense((first.parts * source.shape[1] // channels, channels), _sum_dtype(spec))

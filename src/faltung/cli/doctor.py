@@ -94,6 +94,15 @@ def _devices() -> list[dict[str, Any]]:
     return found
 
 
+def _replay_status(has_gpu: bool) -> dict[str, Any]:
+    from faltung.frontend.replays import replayer
+
+    if has_gpu:
+        replayer.load(wait=True)
+    reason = replayer.why_unavailable if has_gpu else "needs a GPU"
+    return {"available": not reason, "reason": reason}
+
+
 def doctor(as_json: Json = False) -> None:
     """Show versions and devices, and try each algorithm."""
     policy = PolicyFlags().policy()
@@ -102,8 +111,10 @@ def doctor(as_json: Json = False) -> None:
 
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith("FALTUNG_")}
     versions, devices, folder = _versions(), _devices(), str(cache_folder(policy))
+    replay = _replay_status(any(device["capability"] for device in devices))
     if as_json:
-        print_json({"versions": versions, "devices": devices, "cache_dir": folder, "variables": variables})
+        found = {"versions": versions, "devices": devices, "replay": replay}
+        print_json(found | {"cache_dir": folder, "variables": variables})
         return
     console().print(
         table(("package", "version"), [(name, each or "none") for name, each in versions.items()])
@@ -115,6 +126,7 @@ def doctor(as_json: Json = False) -> None:
         console().print(table(("algorithm", "status"), cells))
     if not any(device["capability"] for device in devices):
         say(f"\nPyTorch sees no GPU{'' if versions['cuda'] else ': this build of it has no CUDA'}.")
+    say(f"\nNative replay of repeated calls: {replay['reason'] or 'works'}")
     say(f"\nMeasurements are stored in {folder}")
     for name, value in variables.items():
         say(f"{name}={value}")

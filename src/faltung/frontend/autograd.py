@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
+from faltung.dynamo import hidden_from_dynamo
 from faltung.frontend import operators, post_ops
-from faltung.frontend.planning import Layer, MaybeTensor, hidden_from_dynamo
+from faltung.frontend.planning import Layer, MaybeTensor
 from faltung.frontend.post_ops import Tail
 from faltung.frontend.running import Gradients, run_backward, run_forward
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_any
 
+from faltung.dynamo import hidden_from_dynamo
 from faltung.frontend import state
 from faltung.frontend.arguments import autocast, prepare
 from faltung.frontend.autograd import are_plain, convolve, may_differentiate, record_forward
-from faltung.frontend.planning import Layer, calls, hidden_from_dynamo, plan_forward, remember
+from faltung.frontend.planning import Layer, calls, plan_forward, remember
 from faltung.frontend.post_ops import Sum, Tail
 from faltung.frontend.running import resolved, run_plan, signature
 from faltung.policy import Policy

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from faltung.dynamo import hidden_from_dynamo
 from faltung.frontend.geometry import Geometry
-from faltung.frontend.planning import Layer, MaybeTensor, hidden_from_dynamo
+from faltung.frontend.planning import Layer, MaybeTensor
 from faltung.frontend.post_ops import Tail
 from faltung.frontend.running import Gradients, empty_gradients, empty_output, run_backward, run_forward
 from faltung.policy import Policy

@@ -1,6 +1,7 @@
 """The kernels that `enable` puts in the dispatcher. They run below autograd and autocast.
 
-A repeated call builds one key, looks it up and runs the plan, so the keys are spelt out in place.
+A repeated call builds one key, looks it up and runs the plan, so the keys are spelt out in place. On a
+GPU the second call is also recorded, and `replays` serves the later ones without coming here.
 """
 
 import functools
@@ -10,23 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.algorithms.base import Extras
+from faltung.algorithms.base import quick_extras
 from faltung.algorithms.stock import inside_stock, stock_kernels
 from faltung.devices import describe
+from faltung.dynamo import hidden_from_dynamo
 from faltung.errors import NoCandidateError
-from faltung.frontend import state
+from faltung.frontend import replays, state
 from faltung.frontend.geometry import Geometry, make_geometry
 from faltung.frontend.layouts import stock_is_channels_last
-from faltung.frontend.planning import Backward, Layer, calls, hidden_from_dynamo, plan_forward, remember
+from faltung.frontend.planning import Backward, Layer, calls, plan_forward, remember
 from faltung.frontend.post_ops import Tail
 from faltung.frontend.problems import FLOATS
+from faltung.frontend.running import signature
 from faltung.frontend.state import Flags, followed_flags
 from faltung.policy import ALGORITHMS, Policy
 from faltung.problem import ALIGNMENT, PASSES, TensorSpec
+from faltung.recording import epoch
 
 _Ints = Sequence[int]
-_new_tuple = tuple.__new__
-_NO_OTHER_EXTRAS = Extras()[1:]
 _is_tracing = torch._C._is_tracing
 _cudnn_enabled = torch._C._get_cudnn_enabled
 _mkldnn_enabled = torch._C._get_mkldnn_enabled
@@ -119,10 +121,10 @@ def convolution(
     flags = flags or followed_flags(dtype)
     # fmt: off
     key = (
-        enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
+        epoch.value, enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
         x.shape, x.stride(), dtype, device, x.data_ptr() % ALIGNMENT,
         w.shape, w.stride(), w.dtype, w.get_device(), w.data_ptr() % ALIGNMENT,
-        None if bias is None else (bias.shape, bias.dtype, bias.get_device()),
+        None if bias is None else signature(bias),
         *stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups,
     )
     # fmt: on
@@ -137,10 +139,14 @@ def convolution(
             run = functools.partial(_stock, "convolution", x, w, bias, *arguments)
             return _leave_to_stock(run, policy, x, w, geometry is not None)
         layer = _stock_layer(geometry, x, w, policy)
+        replays.expect(key, x.device)
         plan = remember(key, plan_forward(layer, Tail(dtype), (x, w, bias), torch.is_grad_enabled()))
+    elif replays.awaited and key in replays.awaited:
+        arguments = (stride, padding, dilation, transposed, output_padding, groups)
+        replays.record_forward(key, plan, (x, w, bias), arguments)
     if bias is None:
         return plan(x, w)
-    return plan(x, w, _new_tuple(Extras, (bias.contiguous(), *_NO_OTHER_EXTRAS)))
+    return plan(x, w, quick_extras(bias.contiguous(), None, None))
 
 
 @hidden_from_dynamo
@@ -164,7 +170,7 @@ def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> tuple[
     flags = followed_flags(dtype)
     # fmt: off
     key = (
-        enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
+        epoch.value, enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
         dy.shape, dy.stride(), dy.dtype, dy.get_device(), dy.data_ptr() % ALIGNMENT,
         x.shape, x.stride(), dtype, device, x.data_ptr() % ALIGNMENT,
         w.shape, w.stride(), w.dtype, w.get_device(), w.data_ptr() % ALIGNMENT,
@@ -182,7 +188,10 @@ def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> tuple[
             return _leave_to_stock(run, policy, x, w, geometry is not None)
         layer = _stock_layer(geometry, x, w, policy)
         operands = x if wanted[1] else None, w if wanted[0] else None
+        replays.expect(key, x.device)
         backward = remember(key, Backward(layer, dy, *operands, wanted[2]))
+    elif replays.awaited and key in replays.awaited:
+        replays.record(key, backward, (dy, x, w), rest[1:])
     return backward(dy, x, w)
 
 

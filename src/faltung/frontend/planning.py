@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from faltung import selection
-from faltung.algorithms.base import NO_EXTRAS, Extras
+from faltung import recording, selection
+from faltung.algorithms.base import NO_EXTRAS, quick_extras
 from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
-from faltung.devices import allocate, describe
+from faltung.devices import allocator, describe
+from faltung.dynamo import hidden_from_dynamo as hidden_from_dynamo  # released under this module
 from faltung.frontend.geometry import Geometry
 from faltung.frontend.post_ops import Tail
 from faltung.frontend.problems import gradient_problems, pass_problem
@@ -18,14 +19,11 @@ from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep, TensorSpec
 
 MOST_CALLS = 4096
-_new_tuple = tuple.__new__
-_NO_VALUES = NO_EXTRAS[:-1]
 
 # A call's cheap key -> what serves it. Every entry has `provisional`, and is planned again while that is set.
 calls: dict[Hashable, Any] = {}
 
 Entry = TypeVar("Entry")
-Function = TypeVar("Function", bound=Callable[..., Any])
 MaybeTensor = Tensor | None
 
 
@@ -38,16 +36,9 @@ class Layer(NamedTuple):
 def remember(key: Hashable, entry: Entry) -> Entry:
     if len(calls) >= MOST_CALLS:
         calls.clear()  # safe among threads without a lock; selection still holds the plans in use
+        recording.outdate()  # which bounds the replays too
     calls[key] = entry
     return entry
-
-
-def hidden_from_dynamo(function: Function) -> Function:
-    """Keep Dynamo out of a function and all it calls, without `torch.compiler.disable`'s cost a call."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def forward_problem(
@@ -105,11 +96,14 @@ def plan_forward(layer: Layer, tail: Tail, tensors: Sequence[Any], training: boo
     return selection.plan_for(problem, layer.policy)
 
 
-def _allocate_on(spec: TensorSpec, device: Device) -> Tensor:
-    if device.index is None or device.index == torch._C._cuda_getDevice():
-        return allocate(spec.shape, spec.strides, spec.dtype, device)
-    with torch.cuda.device(device.index):
-        return allocate(spec.shape, spec.strides, spec.dtype, device)
+def _allocator_on(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:
+    allocate = allocator(spec.shape, spec.strides, spec.dtype, device)
+
+    def switch_and_allocate() -> Tensor:
+        with torch.cuda.device(device.index):
+            return allocate()
+
+    return switch_and_allocate if device.is_gpu and torch.cuda.device_count() > 1 else allocate
 
 
 class Backward:
@@ -119,14 +113,16 @@ class Backward:
         geometry, channels_last, policy = layer
         assert policy is not None
         device, limit, spec = describe(dy.device), policy.limit, TensorSpec.of(dy)
-        self._device, self._transposed = device, geometry.transposed
-        self._bias = TensorSpec.dense(spec.shape[1:2], spec.dtype) if bias_grad else None
+        self._device_index, self._transposed = dy.get_device(), geometry.transposed
+        bias = TensorSpec.dense(spec.shape[1:2], spec.dtype)
+        self._allocate_bias = _allocator_on(bias, device) if bias_grad else None
 
         # Fast kernels can't read a broadcast gradient, such as that of `sum`.
         broadcast = any(size > 1 and stride == 0 for size, stride in zip(dy.shape, dy.stride(), strict=True))
-        self._dense_dy = None
+        self._allocate_dense_dy = None
         if broadcast and limit is None:
-            self._dense_dy = spec = TensorSpec.dense(spec.shape, spec.dtype, channels_last)
+            spec = TensorSpec.dense(spec.shape, spec.dtype, channels_last)
+            self._allocate_dense_dy = _allocator_on(spec, device)
 
         x_spec, w_spec = (None if tensor is None else TensorSpec.of(tensor) for tensor in (x, w))
         problems = gradient_problems(
@@ -148,18 +144,17 @@ class Backward:
 
     def __call__(self, dy: Tensor, x: Any, w: Any) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
         dx = dw = None
-        if self._dense_dy is not None:
-            dy = _allocate_on(self._dense_dy, self._device).copy_(dy)
-        db = None if self._bias is None else _allocate_on(self._bias, self._device)
-        # Extras' own constructor takes three times as long.
-        extras = _new_tuple(Extras, (*_NO_VALUES, {})) if self._shares_copies else NO_EXTRAS
+        if self._allocate_dense_dy is not None:
+            dy = self._allocate_dense_dy().copy_(dy)
+        db = None if self._allocate_bias is None else self._allocate_bias()
+        extras = quick_extras(None, None, {}) if self._shares_copies else NO_EXTRAS
         if self._dgrad is not None:
             dx = self._dgrad(dy, w, extras)
         if self._wgrad is not None:
             if db is not None:
-                extras = _new_tuple(Extras, (None, db, *extras[2:]))
+                extras = quick_extras(None, db, extras.shared_copies)
             dw = self._wgrad(dy, x, extras) if self._transposed else self._wgrad(x, dy, extras)
         elif self._sum_bias is not None and db is not None:
-            with torch.cuda.device(dy.get_device()):
+            with torch.cuda.device(self._device_index):
                 self._sum_bias(dy, db)
         return dx, dw, db

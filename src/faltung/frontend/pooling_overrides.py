@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.dynamo import hidden_from_dynamo
 from faltung.errors import FaltungError
 from faltung.frontend import pooling_aten, state
-from faltung.frontend.planning import hidden_from_dynamo
 from faltung.pooling import passes
 
 _ALREADY_REPEATABLE = ("max_pool2d_with_indices_backward", "avg_pool2d_backward")

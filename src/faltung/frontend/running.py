@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras
+from faltung.dynamo import hidden_from_dynamo
 from faltung.frontend import state
 from faltung.frontend.planning import (
     Backward,
     Layer,
     MaybeTensor,
     calls,
-    hidden_from_dynamo,
     plan_forward,
     remember,
 )

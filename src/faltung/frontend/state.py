@@ -1,7 +1,9 @@
 """The process-wide policy, and the PyTorch flags that a policy follows."""
 
+import ctypes
 import functools
-from dataclasses import dataclass, replace
+import itertools
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -16,9 +18,11 @@ class Enabled:
     """A policy that hashes by identity, which is what a repeated call can afford."""
 
     policy: Policy
+    number: int = field(default_factory=itertools.count(1).__next__)
 
 
 active: Enabled | None = None
+active_number = ctypes.c_int64()  # for native code; 0 while Faltung is off
 
 # Equal policies share one `Enabled`, so that switching back and forth keeps the calls that were planned.
 _interned = functools.lru_cache(maxsize=64)(Enabled)
@@ -34,7 +38,8 @@ def enabled_policy() -> Policy | None:
 
 def set_enabled_policy(policy: Policy | None) -> None:
     global active
-    active = None if policy is None else _interned(policy)
+    enabled = None if policy is None else _interned(policy)
+    active, active_number.value = enabled, 0 if enabled is None else enabled.number
 
 
 def followed_flags(dtype: torch.dtype = torch.float32) -> Flags:

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -46,39 +46,58 @@ def _ensure_context(index: int) -> None:
 
 
 @functools.cache
-def _load(binary: Binary, index: int) -> ctypes.c_void_p:
+def _load(binary: Binary, index: int) -> int:
     cuda, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
     check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
     check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
     check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory))
-    return function
+    return function.value or 0
+
+
+class Kernel(NamedTuple):
+    """Each parameter is a fixed int, or stands for a value that each call passes, in order: a `struct` code,
+    or the map of a tensor.
+    """
+
+    function: int
+    device_index: int
+    grid: tuple[int, int, int]
+    threads: int
+    shared_memory: int
+    parameters: tuple[int | str | TensorMap, ...]
+
+
+def load(
+    binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
+) -> Kernel:
+    _ensure_context(index)
+    with_scratch = (*parameters, *[0] * _SCRATCH_POINTERS)
+    return Kernel(_load(binary, index), index, grid, binary.threads, binary.shared_memory, with_scratch)
 
 
 def bind(
     binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
 ) -> Callable[..., None]:
-    """A launcher for the calling thread alone.
+    return launcher(load(binary, index, grid, parameters))
 
-    Each parameter is a fixed int, or stands for a value that each call passes, in order: a `struct` code,
-    or the map of a tensor.
-    """
-    _ensure_context(index)
-    function = _load(binary, index)
-    parameters = [*parameters, *[0] * _SCRATCH_POINTERS]
+
+def launcher(kernel: Kernel) -> Callable[..., None]:
+    """For the calling thread alone."""
+    parameters, index, function = kernel.parameters, kernel.device_index, ctypes.c_void_p(kernel.function)
     # The values that change come first, so that one `pack_into` writes them all.
     slots = sorted(range(len(parameters)), key=lambda i: isinstance(parameters[i], int))
     values = (ctypes.c_int64 * len(slots))(*(p if isinstance(p := parameters[i], int) else 0 for i in slots))
     addresses = (ctypes.c_void_p * len(slots))()
-    for slot, position in enumerate(slots):
-        addresses[position] = ctypes.addressof(values) + _SLOT * slot
     maps = []
     for slot, position in enumerate(slots):
         if isinstance(parameter := parameters[position], TensorMap):
             addresses[position], point_at = tensor_maps.encode(parameter)
             maps.append((slot, point_at))
+        else:
+            addresses[position] = ctypes.addressof(values) + _SLOT * slot
     codes = [p if isinstance(p, str) else "Q" for p in parameters if not isinstance(p, int)]
     pack = struct.Struct("<" + "".join(c + "x" * (_SLOT - struct.calcsize(c)) for c in codes)).pack_into
-    config = _LaunchConfig(grid, (binary.threads, 1, 1), binary.shared_memory)
+    config = _LaunchConfig(kernel.grid, (kernel.threads, 1, 1), kernel.shared_memory)
     config_pointer, launch_kernel = ctypes.byref(config), library().cuLaunchKernelEx
     current_stream = torch._C._cuda_getCurrentRawStream
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from faltung import recording
 from faltung.launch import compiler, driver
 from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
 from faltung.launch.worker import Binary, Path, Request
@@ -134,6 +135,9 @@ class Launch:
         return binary
 
     def __call__(self, *values: torch.Tensor | float) -> None:
+        if tape := recording.thread.tape:
+            self._record(tape, values)
+            return
         try:
             launch = self._thread.launch
         except AttributeError:
@@ -141,9 +145,13 @@ class Launch:
         launch(*values)
 
     def _bind(self) -> Callable[..., None]:
-        if not self._device.is_gpu:
-            return self._interpret
-        return driver.bind(self.binary(), self._device.index or 0, self._grid, self._parameters)  # type: ignore[arg-type]
+        return driver.bind(*self._for_driver()) if self._device.is_gpu else self._interpret
+
+    def _for_driver(self) -> tuple[Binary, int, Any, list[int | str | TensorMap]]:
+        return self.binary(), self._device.index or 0, self._grid, self._parameters
+
+    def _record(self, tape: recording.Tape, values: tuple[Any, ...]) -> None:
+        tape.add(driver.load(*self._for_driver()), values)
 
     def _interpret(self, *values: torch.Tensor | float) -> None:
         import numpy

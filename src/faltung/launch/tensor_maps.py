@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 from faltung.launch.arguments import TensorMap
 from faltung.launch.cuda import check, library
-from faltung.problem import ALIGNMENT
+from faltung.problem import ALIGNMENT, Ints
 
 _BYTES, _MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {2: 1, 4: 2}  # by size: the engine only moves bits
@@ -18,32 +19,61 @@ _FETCH_128_BYTES = 2
 _LAST_FAULTY_DRIVER, _SMALL_BYTES, _FAULTY_BIT = 13010, 128 * 1024, 1 << 21
 
 
-def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
-    """The address of a new map, and the function that points it at a tensor and keeps it alive."""
-    cuda, rank, itemsize = library(), len(tensor.shape), tensor.dtype.itemsize
-    memory = ctypes.create_string_buffer(_BYTES + _MAP_ALIGNMENT)
-    words = (ctypes.c_uint64 * (_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
-    # The driver counts from the innermost axis, and wants a valid stride even where the size is 1.
-    sizes, box, steps = tensor.shape[::-1], tensor.box[::-1], tensor.steps[::-1]
+class Encoding(NamedTuple):
+    """A map in the driver's terms, which count from the innermost axis."""
+
+    data_type: int
+    sizes: Ints
+    strides: Ints  # in bytes, without the innermost
+    box: Ints
+    steps: Ints
+    swizzle: int
+    fetch: int
+    faulty_bits: int  # to clear in the map's second word
+
+
+def encoding_of(tensor: TensorMap) -> Encoding:
+    itemsize, sizes, box, steps = (
+        tensor.dtype.itemsize,
+        tensor.shape[::-1],
+        tensor.box[::-1],
+        tensor.steps[::-1],
+    )
     axes = list(zip(sizes, tensor.strides[::-1], strict=True))
-    strides = [stride * itemsize if size > 1 else ALIGNMENT for size, stride in axes[1:]]
     version = ctypes.c_int()
-    check(cuda.cuDriverGetVersion(ctypes.byref(version)))
+    check(library().cuDriverGetVersion(ctypes.byref(version)))
     span = itemsize * sum((size - 1) * stride for size, stride in axes)
-    is_faulty = version.value <= _LAST_FAULTY_DRIVER and span < _SMALL_BYTES
-    address = ctypes.c_void_p()
-    arguments = (
-        words,
+    return Encoding(
         _UNSIGNED_TYPES[itemsize],
-        rank,
-        address,
-        (ctypes.c_uint64 * rank)(*sizes),
-        (ctypes.c_uint64 * rank)(*strides),
-        (ctypes.c_uint32 * rank)(*map(operator.mul, box, steps)),
-        (ctypes.c_uint32 * rank)(*steps),
-        0,  # no interleaving
+        sizes,
+        # The driver wants a valid stride even where the size is 1.
+        tuple(stride * itemsize if size > 1 else ALIGNMENT for size, stride in axes[1:]),
+        tuple(map(operator.mul, box, steps)),
+        steps,
         _SWIZZLES[box[0] * itemsize],
         _FETCH_128_BYTES,
+        _FAULTY_BIT if version.value <= _LAST_FAULTY_DRIVER and span < _SMALL_BYTES else 0,
+    )
+
+
+def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
+    """The address of a new map, and the function that points it at a tensor and keeps it alive."""
+    cuda, rank, encoding = library(), len(tensor.shape), encoding_of(tensor)
+    memory = ctypes.create_string_buffer(_BYTES + _MAP_ALIGNMENT)
+    words = (ctypes.c_uint64 * (_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
+    address, faulty_bits = ctypes.c_void_p(), encoding.faulty_bits
+    arguments = (
+        words,
+        encoding.data_type,
+        rank,
+        address,
+        (ctypes.c_uint64 * rank)(*encoding.sizes),
+        (ctypes.c_uint64 * rank)(*encoding.strides),
+        (ctypes.c_uint32 * rank)(*encoding.box),
+        (ctypes.c_uint32 * rank)(*encoding.steps),
+        0,  # no interleaving
+        encoding.swizzle,
+        encoding.fetch,
         0,  # zeros outside the tensor
     )
 
@@ -59,7 +89,7 @@ def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
         if status:
             address.value = None
             check(status)
-        if is_faulty:
-            words[1] &= ~_FAULTY_BIT
+        if faulty_bits:
+            words[1] &= ~faulty_bits
 
     return ctypes.addressof(words), point_at

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from faltung import recording
 from faltung.algorithms.base import NO_EXTRAS, Extras, Runner, Unsupported
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
@@ -45,6 +46,9 @@ class Plan:
         self._adopt(choice)
 
     def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+        if tape := recording.thread.tape:
+            tape.counters.append(self._tally.replays)
+            return self._run(first, second, extras)
         if self._index is not None and torch._C._cuda_getDevice() != self._index:
             with torch.cuda.device(self._index):
                 return self(first, second, extras)
@@ -102,6 +106,7 @@ class Plan:
             old = self.candidate.id
             log.warning("%s: %s replaces %s (%s)", describe_pass(problem), candidate.id, old, failed[old])
             self._adopt(choice)
+            recording.outdate()
             return result
         return None
 
@@ -166,6 +171,7 @@ def reset() -> None:
         for plan in _plans.values():
             plan.provisional = True  # whoever still holds it plans again
         _plans.clear()
+        recording.outdate()
         usage.reset()
         store.reset()
 

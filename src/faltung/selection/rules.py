@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from faltung.problem import Problem
+from faltung.problem import Problem, TensorSpec
 
 _DEEPEST_SLIDE = 4096  # bytes of weights for one channel of the result
 _FEW_POSITIONS, _MANY_POSITIONS = 2**12, 2**15
@@ -50,12 +50,20 @@ def _has_long_kernel(problem: Problem) -> bool:
     return problem.taps >= 256 * math.prod(problem.stride)
 
 
+def _narrowest(problem: Problem) -> int:
+    return min(problem.group_channels, problem.group_filters)
+
+
+def _ragged(problem: Problem) -> list[TensorSpec]:
+    """Those of x and y whose channels are not whole vectors."""
+    return [spec for spec in (problem.x, problem.y) if spec.shape[1] % spec.vector_length]
+
+
 def _suits_own_kernel(problem: Problem) -> bool:
     """cuDNN is made for wide 2D and 3D layers with whole vectors of channels, and sums no bias gradient."""
     if problem.dtype.itemsize > 2 and (not problem.tf32 or problem.kind == "wgrad"):
         return False
-    narrowest = min(problem.group_channels, problem.group_filters)
-    ragged = [spec for spec in (problem.x, problem.y) if spec.shape[1] % spec.vector_length]
+    narrowest, ragged = _narrowest(problem), _ragged(problem)
     return (
         narrowest <= 32
         or (problem.rank == 1 and narrowest <= 256)
@@ -79,13 +87,12 @@ def _may_slide(problem: Problem) -> bool:
 
 
 def _slides_well(problem: Problem) -> bool:
-    ragged_x, ragged_y = (spec.shape[1] % spec.vector_length for spec in (problem.x, problem.y))
+    narrowest, ragged = _narrowest(problem), _ragged(problem)
     if problem.x.shape[1] <= problem.x.vector_length:  # an image pays for its copy only under a large kernel
         return problem.taps >= 32 and (
-            problem.kind == "wgrad" or (problem.kind == "forward" and not ragged_y)
+            problem.kind == "wgrad" or (problem.kind == "forward" and problem.y not in ragged)
         )
-    if ragged_x or ragged_y:
+    if ragged:
         return False
-    narrowest = min(problem.group_channels, problem.group_filters)
     slow_in_cudnn = problem.kind == "wgrad" and (problem.bias_grad or max(problem.dilation) > 1)
     return narrowest <= 32 or (max(problem.stride) == 1 and (narrowest <= 64 or slow_in_cudnn))

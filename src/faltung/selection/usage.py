@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from faltung.algorithms.base import Candidate
@@ -16,6 +17,11 @@ MOST_ROWS = 4096
 @dataclass
 class Tally:
     calls: int = 0
+    replays: ctypes.c_int64 = field(default_factory=ctypes.c_int64)  # further calls, counted by native code
+
+    @property
+    def total(self) -> int:
+        return self.calls + self.replays.value
 
 
 @dataclass
@@ -101,12 +107,12 @@ def tally_for(problem: Problem, candidate: Candidate, source: str) -> Tally:
 
 def stats() -> Stats:
     """What ran so far: problem, pass, candidate and calls, and how much was timed and checked."""
-    rows = tuple(replace(row, calls=tally.calls) for row, tally in list(_rows.values()) if tally.calls)
-    calls = sum(row.calls for row in rows) + _overflow.calls
+    rows = tuple(replace(row, calls=tally.total) for row, tally in list(_rows.values()) if tally.total)
+    calls = sum(row.calls for row in rows) + _overflow.total
     return Stats(rows, calls, effort.timed, effort.checked, effort.tuning_seconds)
 
 
 def reset() -> None:
-    global effort
-    effort, _overflow.calls = Effort(), 0
+    global effort, _overflow
+    effort, _overflow = Effort(), Tally()
     _rows.clear()

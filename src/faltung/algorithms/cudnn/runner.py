@@ -8,16 +8,18 @@ import math
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from faltung import recording
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.cudnn import library
 from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
 from faltung.algorithms.cudnn.plans import PlanName, plans_of
 from faltung.devices import allocator
+from faltung.dynamo import hidden_from_dynamo
 from faltung.problem import ALIGNMENT, ActivationStep, Problem, SumStep, TensorSpec
 
 
@@ -28,48 +30,71 @@ def aligning_bytes(problem: Problem) -> int:
     return problem.result.shape[1] * itemsizes
 
 
+class _Built(NamedTuple):
+    """A plan as one thread has it."""
+
+    run: Callable[..., None]
+    position: int
+    workspace: int
+    lease: library.Lease
+    allocate_workspace: Callable[[], Tensor]
+
+
 class PlanRunner(Runner):
     def __init__(self, problem: Problem, name: PlanName) -> None:
         super().__init__(problem)
-        self._name = name
+        self._name, self._index = name, problem.device.index or 0
+        self._picks = [
+            pick for node in pointwise_nodes(problem) for pick in (node.value, node.factor) if pick
+        ]
         self._thread = threading.local()
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        try:
-            execute = self._thread.execute
-        except AttributeError:
-            execute = self._thread.execute = self._bind()
-        execute(first, second, result, extras)
+        built = getattr(self._thread, "built", None) or self._build()
+        if tape := recording.thread.tape:
+            self._record(tape, built, [first, second, result, *(pick(extras) for pick in self._picks)])
+            return
+        pointers = [first.data_ptr(), second.data_ptr(), result.data_ptr()]
+        alive: list[Any] = []
+        for pick in self._picks:
+            value = pick(extras)
+            if not isinstance(value, Tensor):
+                alive.append(ctypes.c_float(value))
+                pointers.append(ctypes.addressof(alive[-1]))
+                continue
+            if (pointer := value.data_ptr()) % ALIGNMENT:
+                alive.append(value.clone())
+                pointer = alive[-1].data_ptr()
+            pointers.append(pointer)
+        workspace = built.allocate_workspace() if built.workspace else None
+        self._execute(built.workspace, 0 if workspace is None else workspace.data_ptr(), *pointers)
 
-    def _bind(self) -> Callable[[Tensor, Tensor, Tensor, Extras], None]:
+    def _build(self) -> _Built:
         device = self.problem.device
         graph, position, size, _ = plans_of(self.problem).built(self._name)
-        lease = library.lease(device)
-        picks = [pick for node in pointwise_nodes(self.problem) for pick in (node.value, node.factor) if pick]
-        inputs = list(enumerate(picks, 4))
-        run, handle = graph._execute_plan_at_index, lease.handle
-        index, current_stream = device.index or 0, torch._C._cuda_getCurrentRawStream
-        allocate_workspace = allocator((size,), (1,), torch.uint8, device)
+        allocate = allocator((size,), (1,), torch.uint8, device)
+        built = _Built(graph._execute_plan_at_index, position, size, library.lease(device), allocate)
+        self._thread.built = built
+        return built
 
-        def execute(first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-            pointers = {1: first.data_ptr(), 2: second.data_ptr(), 3: result.data_ptr()}
-            alive: list[Any] = []
-            for uid, pick in inputs:
-                value = pick(extras)
-                if not isinstance(value, Tensor):
-                    alive.append(ctypes.c_float(value))
-                    pointers[uid] = ctypes.addressof(alive[-1])
-                    continue
-                if (pointer := value.data_ptr()) % ALIGNMENT:
-                    alive.append(value.clone())
-                    pointer = alive[-1].data_ptr()
-                pointers[uid] = pointer
-            workspace = allocate_workspace() if size else None
-            if (stream := current_stream(index)) != lease.stream:
-                lease.use_stream(stream)
-            run(pointers, 0 if workspace is None else workspace.data_ptr(), position, handle)
+    @hidden_from_dynamo  # a replay calls it from native code
+    def _execute(self, workspace_bytes: int, workspace: int, *pointers: int) -> None:
+        run, position, needed, lease, _ = getattr(self._thread, "built", None) or self._build()
+        if needed > workspace_bytes:
+            raise RuntimeError(f"{self._name} needs more workspace here than in the thread that recorded it")
+        if (stream := torch._C._cuda_getCurrentRawStream(self._index)) != lease.stream:
+            lease.use_stream(stream)
+        run(dict(enumerate(pointers, 1)), workspace, position, lease.handle)
 
-        return execute
+    def _record(self, tape: recording.Tape, built: _Built, tensors: list[Any]) -> None:
+        if not all(tensor.spec.aligned for tensor in tensors):
+            raise recording.NotReplayable("cuDNN needs an aligned copy of the bias")
+        if built.workspace:
+            tape.add(
+                functools.partial(self._execute, built.workspace), [built.allocate_workspace(), *tensors]
+            )
+        else:
+            tape.add(functools.partial(self._execute, 0, 0), tensors)
 
 
 def keeps_nan(problem: Problem, engine: int) -> bool:
