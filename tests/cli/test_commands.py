@@ -161,6 +161,7 @@ def test_doctor_says_what_works_and_why_not(monkeypatch, cache_dir, device):
     on_cpu = found["devices"][-1]["algorithms"]
     missing = {name: each["reason"] for name, each in on_cpu.items() if not each["available"]}
     assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "sliding", "depthwise"), "needs a GPU")
+    assert found["replay"]["reason"] == (None if device == "cuda" else "needs a GPU")
     if device == "cuda":
         gpu = found["devices"][0]
         lacking = [name for name, each in gpu["algorithms"].items() if each["reason"]]
