@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import logging
+import random
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from torch.testing import assert_close
 
 import faltung
 from faltung import recording, selection
+from faltung.algorithms.cudnn.runner import PlanRunner
 from faltung.frontend import planning, replays, state
 from faltung.launch import driver, extension, native, tensor_maps
 from faltung.launch.arguments import TensorMap
@@ -362,6 +364,7 @@ import pytest, torch, faltung
 from support.replaying import replay_on_the_cpu, replayed, replays
 if {device == "cpu"}:
     replay_on_the_cpu(pytest.MonkeyPatch())
+torch.autograd.set_multithreading_enabled(False)  # PyTorch's own threads can abort an ending process
 faltung.enable(force="implicit_gemm")
 replays.replayer.attach(wait=True)
 convolve(), convolve(), convolve()
@@ -379,6 +382,7 @@ def test_threads_replay_on_their_own_streams(algorithm, operands):
     faltung.enable(force=algorithm, deterministic=True)
     x, w, bias = operands(**WIDE)
     expected = recorded((x, w, bias))
+    passes(x, w, bias)  # on another stream than the calls below
     torch.cuda.synchronize()
 
     def on_a_late_copy(_):
@@ -390,19 +394,23 @@ def test_threads_replay_on_their_own_streams(algorithm, operands):
         return results
 
     with ThreadPoolExecutor(3) as pool:
-        assert_close(list(pool.map(on_a_late_copy, range(3))), [[expected] * 4] * 3, rtol=0, atol=0)
-    assert replayed() == 3 * 4 * 3
+        results = [on_a_late_copy(0), *pool.map(on_a_late_copy, range(6))]
+    assert_close(results, [[expected] * 4] * 7, rtol=0, atol=0)
+    assert replayed() == 3 * (1 + 4 * 7)
 
 
 @on_gpu
 @GPU_ALGORITHMS
-@pytest.mark.parametrize("warm_ups", [1, 2], ids=["recorded during capture", "replayed during capture"])
+@pytest.mark.parametrize("warm_ups", [1, 2, 4], ids=["recorded", "first replayed", "replayed again"])
 def test_cuda_graphs(algorithm, warm_ups, operands):
     faltung.enable(force=algorithm)
     tensors, graph = operands(**WIDE), torch.cuda.CUDAGraph()
-    for _ in range(warm_ups):
-        passes(*tensors)
-    with torch.cuda.graph(graph):
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(warm_ups):
+            passes(*tensors)
+    with torch.cuda.graph(graph, stream=stream):
         results = passes(*tensors)
     tensors[0].normal_()
     graph.replay()
@@ -411,14 +419,32 @@ def test_cuda_graphs(algorithm, warm_ups, operands):
 
 
 @on_gpu
+@pytest.mark.parametrize("seed", range(12))
+def test_native_code_runs_plain_cudnn_plans_by_itself_with_the_same_bits(seed, operands, monkeypatch):
+    rng = random.Random(seed)
+    rank, dtype = 1 + seed % 3, [torch.bfloat16, torch.float16, torch.float32][seed // 3 % 3]
+    geometry = {name: rng.choice([1, 2]) for name in ("stride", "padding", "dilation", "groups")}
+    geometry |= {"transposed": True, "extra": geometry["stride"] - 1} if seed % 2 else {}
+    x = (3, 32, *(rng.randint(7, 12) for _ in range(rank)))
+    w = (32, 32 // geometry["groups"], *(rng.randint(1, 3) for _ in range(rank)))
+    tensors, others = (operands(x, w, 0, dtype, last=seed < 9) for _ in range(2))
+    faltung.enable(force="cudnn", deterministic=True)
+    in_python = recorded(tensors, **geometry)
+    assert_right(passes(*others, **geometry), others, **geometry)
+    monkeypatch.delattr(PlanRunner, "_execute")
+    assert_close(passes(*tensors, **geometry), in_python, rtol=0, atol=0)
+    assert replayed() == 6
+
+
+@on_gpu
 def test_dynamo_stays_out_of_a_replayed_cudnn_plan(operands):
     faltung.enable(force="cudnn")
-    (x, w, bias), graphs = operands(**WIDE), []
+    (x, w, _), graphs = operands(**WIDE), []
 
     def broken():
         for _ in range(4):
             torch._dynamo.graph_break()
-            y = F.conv2d(x, w, bias)
+            y = F.conv2d(x, w)
         return y
 
     y = torch.compile(broken, backend=lambda graph, _: graphs.append(graph) or graph)()

@@ -60,4 +60,6 @@ def main():
 
 
 if __name__ == "__main__":
+    # PyTorch aborts if one of its autograd threads is still dropping tensors when the process ends.
+    torch.autograd.set_multithreading_enabled(False)
     main()

@@ -1,4 +1,4 @@
-"""Build `replay.cpp` against the installed PyTorch, once a machine, and load it."""
+"""Build the C++ in `replay/` against the installed PyTorch, once a machine, and load it."""
 
 import hashlib
 import importlib.util
@@ -17,14 +17,15 @@ import torch
 from faltung.launch.compiler import CompileError
 
 _NAME = "faltung_replay"
-_SOURCE = Path(__file__).with_name("replay.cpp")
+_SOURCES = Path(__file__).with_name("replay")
 
 
 def _binary_path() -> Path:
     """In Triton's cache, beside the kernels: the store holds no code."""
     from triton import knobs
 
-    versions = (torch.__version__, torch.version.git_version, platform.libc_ver(), _SOURCE.read_bytes())
+    sources = [path.read_bytes() for path in sorted(_SOURCES.iterdir())]
+    versions = (torch.__version__, torch.version.git_version, platform.libc_ver(), sources)
     digest = hashlib.sha256(repr(versions).encode()).hexdigest()[:32]
     return Path(knobs.cache.dir, f"faltung-{digest}", _NAME + sysconfig.get_config_var("EXT_SUFFIX"))
 
@@ -34,7 +35,7 @@ def _command(target: Path) -> str:
     compile_ = [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
-        *(f"-I{pytorch / 'include'}", f"-I{sysconfig.get_path('include')}", str(_SOURCE)),
+        *(f"-I{pytorch / 'include'}", f"-I{sysconfig.get_path('include')}", str(_SOURCES / "module.cpp")),
         *(f"-L{pytorch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", draft),
     ]
     return f"{shlex.join(compile_)} && {shlex.join(['mv', draft, str(target)])}"

@@ -1,4 +1,4 @@
-"""Put a recording, and the call that it stands for, in the terms of `replay.cpp`."""
+"""Put a recording, and the call that it stands for, in the terms of the C++ in `replay/`."""
 
 import ctypes
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def program_of(module: ModuleType, tape: Tape, results: Sequence[Placeholder | N
         raise NotReplayable("no step writes a result")
     steps = [
         module.Step(
-            _kernel(module, action) if isinstance(action, driver.Kernel) else action,
+            _kernel(module, action) if isinstance(action, driver.Kernel) else module.Callback(action),
             slots,
             [slot for slot, first in first_steps.items() if first == number],
             [slot for slot, last in last_steps.items() if last == number and slot not in returned],

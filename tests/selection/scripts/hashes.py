@@ -37,5 +37,7 @@ def hashes_of(device, seed):
 
 
 if __name__ == "__main__":
+    # PyTorch aborts if one of its autograd threads is still dropping tensors when the process ends.
+    torch.autograd.set_multithreading_enabled(False)
     time.perf_counter = random.Random(sys.argv[2]).random
     print(json.dumps({"hashes": hashes_of(sys.argv[1], int(sys.argv[2])), "timed": faltung.stats().timed}))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import logging
 import math
 import threading
 from collections.abc import Callable
@@ -15,12 +16,12 @@ from torch import Tensor
 
 from faltung import recording
 from faltung.algorithms.base import Extras, Runner, Unsupported
-from faltung.algorithms.cudnn import library
+from faltung.algorithms.cudnn import backend, library
 from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
 from faltung.algorithms.cudnn.plans import PlanName, plans_of
 from faltung.devices import allocator
 from faltung.dynamo import hidden_from_dynamo
-from faltung.problem import ALIGNMENT, ActivationStep, Problem, SumStep, TensorSpec
+from faltung.problem import ALIGNMENT, ActivationStep, Epilogue, Problem, SumStep, TensorSpec
 
 
 def aligning_bytes(problem: Problem) -> int:
@@ -89,12 +90,22 @@ class PlanRunner(Runner):
     def _record(self, tape: recording.Tape, built: _Built, tensors: list[Any]) -> None:
         if not all(tensor.spec.aligned for tensor in tensors):
             raise recording.NotReplayable("cuDNN needs an aligned copy of the bias")
-        if built.workspace:
-            tape.add(
-                functools.partial(self._execute, built.workspace), [built.allocate_workspace(), *tensors]
-            )
-        else:
-            tape.add(functools.partial(self._execute, 0, 0), tensors)
+        execute = self._execute_and_hand_over if self.problem.epilogue == Epilogue() else self._execute
+        tape.add(functools.partial(execute, built.workspace), [built.allocate_workspace(), *tensors])
+
+    @hidden_from_dynamo
+    def _execute_and_hand_over(self, workspace_bytes: int, *addresses: int) -> backend.DirectPlan | None:
+        """With the result, native code serves this thread by itself for as long as its stream is the same."""
+        self._execute(workspace_bytes, *addresses)
+        if not hasattr(self._thread, "direct"):
+            if torch.cuda.is_current_stream_capturing():  # building a plan may load code
+                return None
+            self._thread.direct, lease = None, self._thread.built.lease
+            try:
+                self._thread.direct = backend.direct_plan(self.problem, self._name, lease, workspace_bytes)
+            except Unsupported as reason:
+                logging.getLogger("faltung").debug("a cuDNN plan is replayed through Python: %s", reason)
+        return self._thread.direct
 
 
 def keeps_nan(problem: Problem, engine: int) -> bool:
