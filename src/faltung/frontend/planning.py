@@ -11,7 +11,7 @@ from faltung import recording, selection
 from faltung.algorithms.base import NO_EXTRAS, quick_extras
 from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.devices import allocator, describe
-from faltung.dynamo import hidden_from_dynamo as hidden_from_dynamo  # released under this module
+from faltung.dynamo import Function, hidden_from_dynamo  # noqa: F401  (released under this module)
 from faltung.frontend.geometry import Geometry
 from faltung.frontend.post_ops import Tail
 from faltung.frontend.problems import gradient_problems, pass_problem
