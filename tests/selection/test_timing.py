@@ -1,5 +1,6 @@
 import contextlib
 import functools
+from itertools import chain, cycle, repeat
 from types import SimpleNamespace
 
 import pytest
@@ -62,17 +63,58 @@ class ModelGpu:
         return event
 
 
-def test_gpu_times_leave_out_the_host_however_slow_it_is(monkeypatch):
+@pytest.fixture
+def gpu(monkeypatch):
     gpu = ModelGpu()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: gpu.host * 1e-6)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: gpu)
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: gpu.launch(cycles / 1980))
+    return gpu
+
+
+def test_gpu_times_leave_out_the_host_however_slow_it_is(gpu):
     costs = [(4, 10), (4.5, 30), (5, 400), (300, 10)]
     results = timing.race([functools.partial(gpu.launch, *cost) for cost in costs], torch.device("cuda"))
     for result, (device_time, host_time) in zip(results, costs, strict=True):
         assert result == pytest.approx((device_time, host_time), rel=0.01, abs=0.3)
+
+
+def race_on(gpu, *device_times):
+    """Each rival's calls take the times of its iterator. Returns the results, and each one's calls."""
+    calls = [0] * len(device_times)
+
+    def launch(number):
+        calls[number] += 1
+        gpu.launch(next(device_times[number]))
+
+    functions = [functools.partial(launch, number) for number in range(len(calls))]
+    return [result.device for result in timing.race(functions, torch.device("cuda"))], calls
+
+
+@pytest.mark.parametrize(("lucky", "usual", "steady"), [(180, 204, 179), (40, 47, 42), (38, 47, 45)])
+def test_a_lucky_start_does_not_win_on_a_gpu(gpu, lucky, usual, steady):
+    four_samples = 1 + 3 * round(700 / lucky)
+    results, _ = race_on(gpu, chain(repeat(lucky, four_samples), repeat(usual)), repeat(steady))
+    assert results[1] == pytest.approx(steady, rel=0.01) and 1.03 * steady < results[0] < 1.01 * usual
+
+
+def test_a_kernel_that_jumps_between_two_times_is_rated_by_the_slower(gpu):
+    batch = 7
+    results, _ = race_on(gpu, chain([95], cycle([95] * batch + [112] * batch)), repeat(100))
+    assert results[0] > 1.03 * results[1]
+
+
+def test_one_interruption_does_not_lose_a_race_on_a_gpu(gpu):
+    results, _ = race_on(gpu, chain(repeat(100, 30), [900], repeat(100)), repeat(104))
+    assert results == pytest.approx([100, 104], rel=0.01)
+
+
+def test_only_a_close_race_of_short_calls_has_a_final(gpu):
+    assert race_on(gpu, repeat(100), repeat(101), repeat(130))[1] == [1 + 8 * 7, 1 + 8 * 7, 1 + 5]
+    assert race_on(gpu, repeat(100), repeat(130))[1] == [1 + 7, 1 + 5]
+    assert race_on(gpu, repeat(5000), repeat(5001))[1] == [2, 2]
 
 
 @pytest.mark.gpu

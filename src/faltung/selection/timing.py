@@ -29,6 +29,11 @@ _ATTEMPTS = 3
 _GPU_MARGINS = ((1.5, 5.0), (1.12, 1.5), (1.06, 1.5))
 # A CPU's first sample may have lost whole time slices to other processes.
 _CPU_MARGINS = ((4.0, 50_000.0), (4.0, 200.0), (2.0, 20.0), (1.5, 5.0), (1.5, 5.0))
+# Some GPU kernels jump between times up to a fifth apart, so three samples can flatter one.
+_SAFE_LEAD = 1.25
+_FINAL_MARGIN = (1.03, 1.5)  # it covers the ties that the ranking breaks by workspace or host time
+_FINAL_SAMPLES = 9
+_FINAL_TIME = 4500.0  # a slower call gets fewer samples
 
 
 class Timing(NamedTuple):
@@ -50,12 +55,17 @@ class _Rival:
     def host(self) -> float:
         return min((sample.host for sample in self.samples), default=_FIRST_HOST_GUESS)
 
-    def timing(self, is_gpu: bool) -> Timing:
-        if not is_gpu:
-            return Timing(self.least, self.least)  # a CPU's noise only ever adds
+    @property
+    def batch_times(self) -> list[float]:
         # The first sample is of one call, and so includes the events' own cost in full.
         samples = self.samples[1:] if self.calls > 1 and len(self.samples) > 1 else self.samples
-        return Timing(statistics.median_low(sample.device for sample in samples), self.host)
+        return sorted(sample.device for sample in samples)
+
+    @property
+    def dependable(self) -> float:
+        """The mean of the slower half, without the slowest, which may have been interrupted."""
+        times = self.batch_times[:-1] or self.batch_times
+        return statistics.fmean(times[len(times) // 2 :])
 
     def run_batch(self) -> float:
         """The host's time a call."""
@@ -76,7 +86,9 @@ def time_interleaved(
         rivals = _probe(functions, device)
         for _ in range(rounds):
             _sample(rivals, device)
-    return [rival.timing(device.type == "cuda").device for rival in rivals]
+    if device.type == "cuda":
+        return [statistics.median_low(rival.batch_times) for rival in rivals]
+    return [rival.least for rival in rivals]  # a CPU's noise only ever adds
 
 
 def race(functions: Sequence[Function], device: torch.device) -> list[Timing]:
@@ -91,7 +103,21 @@ def race(functions: Sequence[Function], device: torch.device) -> list[Timing]:
             if settled or round_ * best > (_LONG_CALL if is_gpu else 100 * _LONG_CALL):
                 break
             _sample(running, device)
-    return [rival.timing(is_gpu) for rival in rivals]
+        if not is_gpu:
+            return [Timing(rival.least, rival.least) for rival in rivals]
+        while finalists := _finalists(rivals):
+            _sample(finalists, device)
+    return [Timing(rival.dependable, rival.host) for rival in rivals]
+
+
+def _finalists(rivals: Sequence[_Rival]) -> list[_Rival]:
+    """Those that could be chosen and have too few samples. One that was dropped may come back."""
+    best, *others = sorted(rival.dependable for rival in rivals)
+    if others and others[0] > _SAFE_LEAD * best:
+        return []
+    factor, slack = _FINAL_MARGIN
+    reach, wanted = max(factor * best, best + slack), min(_FINAL_SAMPLES, _FINAL_TIME // best)
+    return [rival for rival in rivals if rival.dependable <= reach and len(rival.samples) < wanted]
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
