@@ -431,7 +431,7 @@ def test_native_code_runs_plain_cudnn_plans_by_itself_with_the_same_bits(seed, o
     faltung.enable(force="cudnn", deterministic=True)
     in_python = recorded(tensors, **geometry)
     assert_right(passes(*others, **geometry), others, **geometry)
-    monkeypatch.delattr(PlanRunner, "_execute")
+    monkeypatch.delattr(PlanRunner, "_run")
     assert_close(passes(*tensors, **geometry), in_python, rtol=0, atol=0)
     assert replayed() == 6
 

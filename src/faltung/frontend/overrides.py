@@ -1,7 +1,8 @@
 """The kernels that `enable` puts in the dispatcher. They run below autograd and autocast.
 
 A repeated call builds one key, looks it up and runs the plan, so the keys are spelt out in place. On a
-GPU the second call is also recorded, and `replays` serves the later ones without coming here.
+GPU the second call is also recorded, and `replays` serves the later ones without coming here. It takes the
+settings from a key's first four entries.
 """
 
 import functools

@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class PlanRunner(Runner):
                 pointer = alive[-1].data_ptr()
             pointers.append(pointer)
         workspace = built.allocate_workspace() if built.workspace else None
-        self._execute(built.workspace, 0 if workspace is None else workspace.data_ptr(), *pointers)
+        self._run(built, 0 if workspace is None else workspace.data_ptr(), pointers)
 
     def _build(self) -> _Built:
         device = self.problem.device
@@ -78,14 +78,18 @@ class PlanRunner(Runner):
         self._thread.built = built
         return built
 
-    @hidden_from_dynamo  # a replay calls it from native code
-    def _execute(self, workspace_bytes: int, workspace: int, *pointers: int) -> None:
-        run, position, needed, lease, _ = getattr(self._thread, "built", None) or self._build()
-        if needed > workspace_bytes:
-            raise RuntimeError(f"{self._name} needs more workspace here than in the thread that recorded it")
+    def _run(self, built: _Built, workspace: int, pointers: Sequence[int]) -> None:
+        run, position, _, lease, _ = built
         if (stream := torch._C._cuda_getCurrentRawStream(self._index)) != lease.stream:
             lease.use_stream(stream)
         run(dict(enumerate(pointers, 1)), workspace, position, lease.handle)
+
+    @hidden_from_dynamo  # a replay calls it from native code
+    def _execute(self, workspace_bytes: int, workspace: int, *pointers: int) -> None:
+        built = getattr(self._thread, "built", None) or self._build()
+        if built.workspace > workspace_bytes:
+            raise RuntimeError(f"{self._name} needs more workspace here than in the thread that recorded it")
+        self._run(built, workspace, pointers)
 
     def _record(self, tape: recording.Tape, built: _Built, tensors: list[Any]) -> None:
         if not all(tensor.spec.aligned for tensor in tensors):
