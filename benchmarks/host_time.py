@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import faltung
 from faltung.bench.contest import machine
-from faltung.frontend.replays import replayer
+from faltung.calls.replay import replayer
 
 CHANNELS = 64
 # Groups, and the algorithms to force. Each is set beside stock on the same layer.

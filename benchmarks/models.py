@@ -19,10 +19,10 @@ from faltung.bench.layers import Layout
 from faltung.bench.pooling_report import pooling_report
 from faltung.bench.rivals import Stock, stock_at_its_best
 from faltung.bench.shrinking import shrunk
+from faltung.calls.state import resolve
 from faltung.devices import describe
-from faltung.frontend.state import resolve
 from faltung.policy import policy_from_environment
-from faltung.selection.operands import random_operands
+from faltung.selection.measure.operands import random_operands
 from faltung.workloads import Layer, load
 
 

@@ -27,8 +27,8 @@ from faltung.devices import describe
 from faltung.launch import compiler
 from faltung.policy import Policy
 from faltung.problem import Device, Problem
-from faltung.selection.timing import time_interleaved
-from faltung.selection.verification import Reference, random_operands
+from faltung.selection.measure.timing import time_interleaved
+from faltung.selection.measure.verification import Reference, random_operands
 from faltung.workloads import load
 
 Field = list[tuple[Candidate, Runner]]

@@ -10,7 +10,7 @@ from faltung import selection
 from faltung.bench.contest import Job
 from faltung.bench.schedule import Stopwatch
 from faltung.problem import Problem
-from faltung.selection.operands import empty, random_operands
+from faltung.selection.measure.operands import empty, random_operands
 
 
 def checksums(job: Job, watch: Stopwatch) -> dict[str, Any]:

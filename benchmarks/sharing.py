@@ -20,8 +20,8 @@ from faltung.bench.results import Journal, phase_seconds
 from faltung.launch import compiler
 from faltung.selection import ranking
 from faltung.selection.failures import DeviceFault
+from faltung.selection.measure.trial import running_on
 from faltung.selection.plan import search_for
-from faltung.selection.trial import running_on
 
 MOST_RESTARTS = 6
 SAVE_SECONDS = 15

@@ -22,10 +22,10 @@ import faltung
 from faltung import selection, workloads
 from faltung.bench.contest import machine
 from faltung.bench.layers import passes_of, problems_of
+from faltung.calls.replay import replayer
+from faltung.calls.state import resolve
 from faltung.devices import describe
-from faltung.frontend import switch
-from faltung.frontend.replays import replayer
-from faltung.frontend.state import resolve
+from faltung.hooks import switch
 from faltung.launch import compiler
 from faltung.policy import policy_from_environment
 

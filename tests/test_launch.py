@@ -62,7 +62,7 @@ def test_a_compile_error_names_its_kernel_and_leaves_the_pool_working():
 
 
 def test_a_launch_names_the_arguments_that_its_kernel_lacks():
-    from faltung.kernels.implicit_gemm_wgrad import sum_splits
+    from faltung.kernels.implicit_gemm.wgrad import sum_splits
 
     with pytest.raises(TypeError, match="surplus"):
         Launch(sum_splits, (1,), GPUS["sm_90"], {"surplus": 1})
@@ -71,10 +71,11 @@ def test_a_launch_names_the_arguments_that_its_kernel_lacks():
 def test_a_kernels_cache_key_does_not_depend_on_what_was_compiled_before():
     script = """
 import sys
-from faltung.kernels import finish, implicit_gemm
+from faltung.kernels.implicit_gemm.convolve import convolve
+from faltung.kernels.shared.finish_pass import copy_tiles
 from faltung.launch import worker
 worker._make_cache_keys_repeatable()
-kernels = [finish.copy_tiles, implicit_gemm.convolve]
+kernels = [copy_tiles, convolve]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

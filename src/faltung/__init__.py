@@ -3,46 +3,49 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from faltung import aliases
+
 if TYPE_CHECKING:
+    from faltung.api.explaining import explain as explain
+    from faltung.api.functions import conv as conv
+    from faltung.api.functions import conv_input_grad as conv_input_grad
+    from faltung.api.functions import conv_weight_grad as conv_weight_grad
+    from faltung.api.post_ops import Activation as Activation
+    from faltung.api.post_ops import Sum as Sum
     from faltung.errors import FaltungError as FaltungError
     from faltung.errors import NoCandidateError as NoCandidateError
     from faltung.errors import PlanFileError as PlanFileError
-    from faltung.frontend.explaining import explain as explain
-    from faltung.frontend.functions import conv as conv
-    from faltung.frontend.functions import conv_input_grad as conv_input_grad
-    from faltung.frontend.functions import conv_weight_grad as conv_weight_grad
-    from faltung.frontend.pooling import avg_pool as avg_pool
-    from faltung.frontend.pooling import max_pool as max_pool
-    from faltung.frontend.post_ops import Activation as Activation
-    from faltung.frontend.post_ops import Sum as Sum
-    from faltung.frontend.switch import disable as disable
-    from faltung.frontend.switch import enable as enable
-    from faltung.frontend.switch import enabled as enabled
+    from faltung.hooks.switch import disable as disable
+    from faltung.hooks.switch import enable as enable
+    from faltung.hooks.switch import enabled as enabled
     from faltung.policy import Policy as Policy
+    from faltung.pooling.functions import avg_pool as avg_pool
+    from faltung.pooling.functions import max_pool as max_pool
     from faltung.selection import stats as stats
 
 __version__ = "0.1.0"
 
 # Each name is imported when first used, so that `--help` and the compiler processes never load torch.
 _MODULES = {
-    "Activation": "frontend.post_ops",
+    "Activation": "api.post_ops",
     "FaltungError": "errors",
     "NoCandidateError": "errors",
     "PlanFileError": "errors",
     "Policy": "policy",
-    "Sum": "frontend.post_ops",
-    "avg_pool": "frontend.pooling",
-    "conv": "frontend.functions",
-    "conv_input_grad": "frontend.functions",
-    "conv_weight_grad": "frontend.functions",
-    "disable": "frontend.switch",
-    "enable": "frontend.switch",
-    "enabled": "frontend.switch",
-    "explain": "frontend.explaining",
-    "max_pool": "frontend.pooling",
+    "Sum": "api.post_ops",
+    "avg_pool": "pooling.functions",
+    "conv": "api.functions",
+    "conv_input_grad": "api.functions",
+    "conv_weight_grad": "api.functions",
+    "disable": "hooks.switch",
+    "enable": "hooks.switch",
+    "enabled": "hooks.switch",
+    "explain": "api.explaining",
+    "max_pool": "pooling.functions",
     "stats": "selection",
 }
 __all__ = list(_MODULES)
+aliases.install()
 
 
 def __getattr__(name: str) -> Any:

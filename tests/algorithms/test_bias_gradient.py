@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.algorithms import bias_gradient
-from faltung.algorithms.bias_gradient import BiasGradient, KernelSum, TorchSum, bias_gradient_workspace
+from faltung.algorithms.shared import bias_gradient
+from faltung.algorithms.shared.bias_gradient import BiasGradient, KernelSum, TorchSum, bias_gradient_workspace
 from faltung.devices import describe
 from faltung.problem import TensorSpec
 from support.compiling import recorded_launches

@@ -8,7 +8,7 @@ import torch
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.depthwise import ALGORITHM, runners
-from faltung.algorithms.depthwise.geometry import Tile
+from faltung.algorithms.depthwise.tiling import Tile
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support import reference
 from support.harness import check_candidate, place, random_call

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from faltung.algorithms.base import Candidate
-from faltung.algorithms.finish import finish_attributes, finish_workspace, raw_problem
-from faltung.algorithms.finish_pass import KernelPass, TorchPass
+from faltung.algorithms.shared.finish import finish_attributes, finish_workspace, raw_problem
+from faltung.algorithms.shared.finish_pass import KernelPass, TorchPass
 from faltung.problem import ActivationStep, Epilogue, SumStep
 from support import reference
 from support.compiling import recorded_launches

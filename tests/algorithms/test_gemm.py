@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.algorithms import products
 from faltung.algorithms.base import Extras, Unsupported
 from faltung.algorithms.gemm import ALGORITHM, direct, im2col
+from faltung.algorithms.shared import products
 from faltung.problem import PASSES, TensorSpec
 from support.harness import check_candidate, random_call
 from support.problems import GPUS, LAYOUTS, make_problem

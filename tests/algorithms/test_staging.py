@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from faltung.algorithms.base import Candidate, Extras, Runner, Unsupported
-from faltung.algorithms.finish import Finished, finish_attributes, raw_problem
-from faltung.algorithms.finish_pass import KernelPass, TorchPass
-from faltung.algorithms.staging import LayoutCopy, Staged, staged_problem, staging_bytes
+from faltung.algorithms.shared.finish import Finished, finish_attributes, raw_problem
+from faltung.algorithms.shared.finish_pass import KernelPass, TorchPass
+from faltung.algorithms.shared.staging import LayoutCopy, Staged, staged_problem, staging_bytes
 from faltung.devices import describe
 from faltung.problem import PASSES, Epilogue, TensorSpec
 from support import reference

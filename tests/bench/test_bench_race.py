@@ -12,10 +12,10 @@ from faltung.bench.contest import Contest, jobs_of, report_of, unfinished
 from faltung.bench.layers import LAYOUTS, problems_of
 from faltung.bench.results import Journal
 from faltung.bench.rivals import Stock, compiled_sum_relu, stock_at_its_best
+from faltung.calls import state
 from faltung.devices import describe
-from faltung.frontend import state
 from faltung.problem import PASSES
-from faltung.selection.operands import random_operands
+from faltung.selection.measure.operands import random_operands
 from faltung.workloads import Layer, load
 from support import reference
 from support.harness import assert_right

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from faltung.bench import pooling
-from faltung.frontend import pooling_aten
+from faltung.pooling import aten
 
 SMALL = [pooling.Case("max", (2, 8, 12, 12), (3, 2, 1)), pooling.Case("avg", (2, 8, 6, 6), (2, 2, 0))]
 
@@ -11,8 +11,8 @@ SMALL = [pooling.Case("max", (2, 8, 12, 12), (3, 2, 1)), pooling.Case("avg", (2,
 def test_a_race_checks_the_gradient(case, device, monkeypatch):
     arguments = case, torch.bfloat16, True, torch.device(device)
     assert pooling.race_case(*arguments).ok
-    gradient = pooling_aten.gradient
-    monkeypatch.setattr(pooling_aten, "gradient", lambda *values: gradient(*values) * 1.05)
+    gradient = aten.gradient
+    monkeypatch.setattr(aten, "gradient", lambda *values: gradient(*values) * 1.05)
     assert not pooling.race_case(*arguments).ok
 
 

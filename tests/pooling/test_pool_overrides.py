@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import faltung
-from faltung.frontend import pooling_aten, pooling_overrides
-from faltung.pooling import passes
+from faltung.hooks import pooling
+from faltung.pooling import aten, passes
 from faltung.pooling.windows import adaptive, fractional
 from support.harness import assert_within
 
@@ -20,7 +20,7 @@ def overridden(device, kernels):
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         if device == "cpu":
-            pooling_overrides.register(library, "CPU")
+            pooling.register(library, "CPU")
         yield kernels
 
 
@@ -173,7 +173,7 @@ def test_pytorch_rejects_what_it_would(name, dy_shape, arguments, device, overri
 def test_half_precision_gradients_are_summed_in_float32(device, kernels):
     """Each input is in 64 windows, whose gradients would swamp one another in float16."""
     dy, x = randn((1, 8, 16, 16)).half().to(device), torch.empty(1, 8, 2, 2, device=device).half()
-    actual = pooling_aten.gradient("_adaptive_avg_pool2d_backward", dy, x)
+    actual = aten.gradient("_adaptive_avg_pool2d_backward", dy, x)
     expected = 64 * F.avg_pool2d(dy.double(), 8)
     assert_within(actual, expected, 2.0**-11 * expected.abs() + 1e-5, "gradient")
 

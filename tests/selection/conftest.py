@@ -10,7 +10,8 @@ import pytest
 from faltung import algorithms, selection
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.policy import Policy
-from faltung.selection import rules, timing
+from faltung.selection import rules
+from faltung.selection.measure import timing
 from support import reference
 from support.problems import make_problem
 

@@ -9,7 +9,7 @@ from faltung.errors import FaltungError, NoCandidateError
 from faltung.policy import Policy
 from faltung.problem import ALIGNMENT
 from faltung.selection import filtering
-from faltung.selection.verification import random_operands
+from faltung.selection.measure.verification import random_operands
 from support import reference
 from support.problems import GPUS, make_problem
 

@@ -9,7 +9,8 @@ import torch
 
 import faltung
 from faltung.policy import Policy
-from faltung.selection import plan, plans
+from faltung.selection import plan
+from faltung.selection.store import plan_files
 
 
 def outcome(process):
@@ -48,7 +49,7 @@ def test_deterministic_bits_survive_any_cache_clock_order_and_alignment(
 def test_eight_processes_share_a_folder_while_some_are_killed(start_script, caplog):
     result = outcome(start_script("crowd.py"))
     assert result == {"exits": [-signal.SIGKILL] * 3 + [0] * 5, "timed": 0}
-    assert len(plans.list_plans(Policy())) == 5
+    assert len(plan_files.list_plans(Policy())) == 5
     assert not caplog.records
 
 
@@ -56,7 +57,7 @@ def test_eight_processes_share_a_folder_while_some_are_killed(start_script, capl
 def test_two_ranks_train_together_with_one_cache(start_script, tmp_path):
     ranks = [start_script("ranks.py", rank, tmp_path / "meet", GLOO_SOCKET_IFNAME="lo") for rank in range(2)]
     assert [outcome(rank) for rank in ranks] == [{"passes": ["dgrad", "forward", "wgrad"]}] * 2
-    assert len(plans.list_plans(Policy())) == 10
+    assert len(plan_files.list_plans(Policy())) == 10
 
 
 class Blurred(torch.utils.data.Dataset):

@@ -11,8 +11,8 @@ import faltung
 from faltung import selection
 from faltung.policy import Policy
 from faltung.problem import PASSES
-from faltung.selection import plans
-from faltung.selection.verification import random_operands
+from faltung.selection.measure.verification import random_operands
+from faltung.selection.store import plan_files
 from support.problems import make_problem, random_problem
 
 
@@ -120,7 +120,7 @@ def test_changing_sizes_take_no_search_each(device, cache_dir):
 def test_an_exported_file_serves_an_empty_store(randn, tmp_path, new_process):
     x, w = randn(2, 8, 40), randn(8, 8, 3)
     expected = faltung.conv(x, w, policy=Policy(force="gemm"))
-    assert plans.export_plans(tmp_path / "plans.json", Policy()) == 1
+    assert plan_files.export_plans(tmp_path / "plans.json", Policy()) == 1
     new_process()
     policy = Policy(plans=tmp_path / "plans.json", search="stored", cache_dir=tmp_path / "empty")
     assert torch.equal(faltung.conv(x, w, policy=policy), expected)

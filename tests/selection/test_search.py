@@ -9,9 +9,10 @@ from faltung import selection
 from faltung.algorithms.base import Candidate
 from faltung.errors import FaltungError, NoCandidateError
 from faltung.policy import Policy
-from faltung.selection import failures, plan, ranking, trial, usage
-from faltung.selection.records import Entry
-from faltung.selection.verification import random_operands
+from faltung.selection import failures, plan, ranking, usage
+from faltung.selection.measure import trial
+from faltung.selection.measure.verification import random_operands
+from faltung.selection.store.records import Entry
 from support.problems import GPUS, make_problem
 
 pytestmark = pytest.mark.host

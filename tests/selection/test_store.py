@@ -10,7 +10,7 @@ from faltung import selection
 from faltung.errors import PlanFileError
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Epilogue, SumStep, TensorSpec
-from faltung.selection import environment, plans
+from faltung.selection.store import environment, plan_files
 from support.problems import make_problem
 
 pytestmark = pytest.mark.host
@@ -100,7 +100,7 @@ def exported(rivals, tmp_path):
     """A plan file that chooses gemm:second for the forward pass, made with a store of its own."""
     policy = Policy(cache_dir=tmp_path / "theirs", deny=["fft"])
     selection.plan_for(PROBLEMS[0], policy)
-    assert plans.export_plans(tmp_path / "plans.json", policy) == 1
+    assert plan_files.export_plans(tmp_path / "plans.json", policy) == 1
     rivals.restart()
     return tmp_path / "plans.json"
 
@@ -131,8 +131,8 @@ def test_a_plan_file_serves_other_batches_unless_that_could_change_bits(rivals, 
 def test_import_merges_and_clear_removes_only_records(rivals, exported, cache_dir):
     rivals.choose(PROBLEMS[1])
     rivals.choose(force="winograd")
-    assert plans.import_plans(exported, Policy()) == 1
-    listed = {plan.problem.kind: plan for plan in plans.list_plans(Policy())}
+    assert plan_files.import_plans(exported, Policy()) == 1
+    listed = {plan.problem.kind: plan for plan in plan_files.list_plans(Policy())}
     assert {kind: plan.to_json()["choice"] for kind, plan in listed.items()} == {
         "forward": "gemm:second",
         "dgrad": "fft:fast",
@@ -141,7 +141,7 @@ def test_import_merges_and_clear_removes_only_records(rivals, exported, cache_di
     rivals.restart()
     assert (rivals.choose(deny=["fft"]), selection.stats().timed) == ("gemm:second", 0)
     (cache_dir / "notes.json").write_text("{}")
-    assert plans.clear_plans(Policy()) == 2
+    assert plan_files.clear_plans(Policy()) == 2
     assert [path.name for path in cache_dir.iterdir()] == ["notes.json"]
 
 
@@ -150,7 +150,7 @@ def test_import_merges_and_clear_removes_only_records(rivals, exported, cache_di
 def test_an_earlier_releases_plan_file_serves_after_a_new_check(rivals, exported, imported, search):
     edit(exported, lambda data: data["plans"][0]["environment"].update(faltung="earlier"))
     if imported:
-        assert plans.import_plans(exported, Policy()) == 1
+        assert plan_files.import_plans(exported, Policy()) == 1
     assert rivals.choose(plans=None if imported else exported, deny=["fft"], search=search) == "gemm:second"
     assert (selection.stats().timed, selection.stats().checked) == (0, 1)
 
@@ -162,10 +162,10 @@ def test_a_partly_foreign_file_is_refused_whole_and_by_name(rivals, exported, na
         data["plans"].append({**ours, "environment": {**ours["environment"], name: "elsewhere"}})
 
     edit(exported, add_foreign_plan)
-    for use in (lambda: rivals.choose(plans=exported), lambda: plans.import_plans(exported, Policy())):
+    for use in (lambda: rivals.choose(plans=exported), lambda: plan_files.import_plans(exported, Policy())):
         with pytest.raises(PlanFileError, match=rf"plans\.json.*{name} 'elsewhere'"):
             use()
-    assert plans.list_plans(Policy()) == []
+    assert plan_files.list_plans(Policy()) == []
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_missing_or_damaged_plan_file_is_an_error(rivals, tmp_path, text):
 
 def test_format_1_always_opens(rivals, tmp_path):
     """Its figures are made up. It stands for files that users have, so it must never be edited."""
-    plain, fused = plans.read_plans(FORMAT_1)
+    plain, fused = plan_files.read_plans(FORMAT_1)
     assert (plain.choice, plain.entry.time, plain.entry.candidate.workspace) == ("gemm:second", 200, 100)
     summed = SumStep(TensorSpec.dense((2, 4, 6), torch.float32), scaled=True)
     assert fused.problem.epilogue == Epilogue(torch.float32, "channel", (summed, ActivationStep("elu", 0.5)))

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from faltung.selection import timing
+from faltung.selection.measure import timing
 
 CPU = torch.device("cpu")
 

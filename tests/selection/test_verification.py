@@ -5,9 +5,9 @@ import torch
 
 from faltung.algorithms.base import Candidate
 from faltung.problem import ACTIVATIONS, PASSES, ActivationStep, Epilogue, SumStep, TensorSpec
-from faltung.selection import sampling
-from faltung.selection.operands import empty
-from faltung.selection.verification import Reference, random_operands
+from faltung.selection.measure import sampling
+from faltung.selection.measure.operands import empty
+from faltung.selection.measure.verification import Reference, random_operands
 from support import reference
 from support.problems import make_problem, random_problem
 

@@ -219,8 +219,8 @@ def _twin_of(module):
         "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(hopper=_hopper),
         "triton.experimental.gluon.language.nvidia.hopper": _hopper,
     }
-    with mock.patch.dict(sys.modules, modules), mock.patch.dict(vars(sys.modules["faltung.kernels"])):
-        for name in (module, "faltung.kernels.sliding_parts"):
+    with mock.patch.dict(sys.modules, modules), mock.patch.dict(vars(sys.modules["faltung.kernels.sliding"])):
+        for name in (module, "faltung.kernels.sliding.walk"):
             del sys.modules[name]
         return importlib.import_module(module)
 

@@ -4,9 +4,8 @@ import ctypes
 
 import torch
 
-from faltung.algorithms import bias_gradient, finish_pass
-from faltung.frontend import replays
-from faltung.launch import native
+from faltung.algorithms.shared import bias_gradient, finish_pass
+from faltung.calls import programs, replay
 from faltung.launch.kernel import Launch
 from faltung.selection import usage
 
@@ -22,8 +21,8 @@ def record_interpreted(launch, tape, values):
 
 
 def replay_on_the_cpu(monkeypatch):
-    monkeypatch.setattr(replays, "replayer", replays.Replayer("cpu"))
-    monkeypatch.setattr(native, "connect_driver", lambda module: None)
+    monkeypatch.setattr(replay, "replayer", replay.Replayer("cpu"))
+    monkeypatch.setattr(programs, "connect_driver", lambda module: None)
     monkeypatch.setattr(Launch, "_record", record_interpreted)
     for module in (bias_gradient, finish_pass):
         monkeypatch.setattr(module, "runs_kernels", lambda device: True)

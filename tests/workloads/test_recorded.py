@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from faltung.calls.problems import layer_problems
 from faltung.devices import describe
-from faltung.frontend.problems import layer_problems
 from faltung.problem import TensorSpec
 from faltung.workloads import load
 from faltung.workloads.recorded import layer_of, recorded_layers

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.tiled.budgets import budget_within
-from faltung.algorithms.tiled.correlations import Correlations, Tile
-from faltung.algorithms.tiled.method import BlockMethod
-from faltung.algorithms.tiled.runner import Tiling
-from faltung.algorithms.windows import copy_window
+from faltung.algorithms.shared.tiled.budgets import budget_within
+from faltung.algorithms.shared.tiled.correlations import Correlations, Tile
+from faltung.algorithms.shared.tiled.method import BlockMethod
+from faltung.algorithms.shared.tiled.runner import Tiling
+from faltung.algorithms.shared.windows import copy_window
 from faltung.problem import Ints, Problem
 
 _ID = re.compile(r"fft:x(?P<ratio>2|4|8|16)-(?P<budget>\w+)")

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.parts import Box, InParts, Part, inner_ids, inner_names, make_part, wrapped
+from faltung.algorithms.shared.parts import Box, InParts, Part, inner_ids, inner_names, make_part, wrapped
 from faltung.problem import Problem, Role
 
 

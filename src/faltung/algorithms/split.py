@@ -16,8 +16,8 @@ from torch import Tensor
 
 from faltung import algorithms
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
-from faltung.algorithms.finish import Finished, finish_workspace
-from faltung.algorithms.parts import Box, InParts, Part, inner_ids, inner_names, make_part, wrapped
+from faltung.algorithms.shared.finish import Finished, finish_workspace
+from faltung.algorithms.shared.parts import Box, InParts, Part, inner_ids, inner_names, make_part, wrapped
 from faltung.integers import ceil_div
 from faltung.problem import Problem, Role, TensorSpec
 

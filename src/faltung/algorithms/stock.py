@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
-from faltung.algorithms.finish import Finished, raw_problem
-from faltung.algorithms.windows import copy_window
+from faltung.algorithms.shared.finish import Finished, raw_problem
+from faltung.algorithms.shared.windows import copy_window
 from faltung.devices import allocate
 from faltung.policy import ATTRIBUTES
 from faltung.problem import Problem, TensorSpec

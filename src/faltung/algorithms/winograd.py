@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.tiled.budgets import budget_within
-from faltung.algorithms.tiled.correlations import Tile
-from faltung.algorithms.tiled.method import BlockMethod
-from faltung.algorithms.tiled.runner import Tiling
+from faltung.algorithms.shared.tiled.budgets import budget_within
+from faltung.algorithms.shared.tiled.correlations import Tile
+from faltung.algorithms.shared.tiled.method import BlockMethod
+from faltung.algorithms.shared.tiled.runner import Tiling
 from faltung.problem import Problem
 
 Matrix = Sequence[Sequence[float]]

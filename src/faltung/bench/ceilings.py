@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from faltung.problem import Device, Problem
-from faltung.selection.timing import time_interleaved
+from faltung.selection.measure.timing import time_interleaved
 
 
 class Ceilings(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from faltung.problem import Problem
 from faltung.selection import Plan
-from faltung.selection.operands import Operands, empty, flat
-from faltung.selection.verification import Reference
+from faltung.selection.measure.operands import Operands, empty, flat
+from faltung.selection.measure.verification import Reference
 
 # Far above any rounding, and far below what a lost or misplaced tile does.
 GROSS_ERROR = 1 / 8

@@ -4,8 +4,8 @@ from typing import Literal
 
 import torch
 
-from faltung.frontend.problems import layer_problems
-from faltung.frontend.state import resolve
+from faltung.calls.problems import layer_problems
+from faltung.calls.state import resolve
 from faltung.policy import Policy
 from faltung.problem import PASSES, Device, Pass, Problem, TensorSpec
 from faltung.workloads import Layer

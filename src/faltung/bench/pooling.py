@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from faltung.devices import describe
-from faltung.frontend import pooling_aten
-from faltung.pooling import passes
+from faltung.pooling import aten, passes
 from faltung.problem import Ints
-from faltung.selection.timing import time_interleaved
+from faltung.selection.measure.timing import time_interleaved
 
 
 class Case(NamedTuple):
@@ -90,7 +89,7 @@ def race_case(case: Case, dtype: torch.dtype, channels_last: bool, device: torch
     dy, stock = draw(y.shape), getattr(torch.ops.aten, name)
 
     def ours() -> Tensor:
-        return pooling_aten.gradient(name, dy, x, *arguments)
+        return aten.gradient(name, dy, x, *arguments)
 
     def exact(gradient: Tensor) -> Tensor:
         dense = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]

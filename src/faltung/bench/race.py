@@ -16,8 +16,8 @@ from faltung.bench.schedule import Stopwatch, explain_failure
 from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.selection.failures import log
-from faltung.selection.operands import Operands, random_operands
-from faltung.selection.timing import time_interleaved
+from faltung.selection.measure.operands import Operands, random_operands
+from faltung.selection.measure.timing import time_interleaved
 from faltung.workloads import Layer
 
 GPU_ROUNDS, CPU_ROUNDS, SLOW_CPU_ROUNDS = 5, 9, 2

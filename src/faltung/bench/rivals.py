@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from faltung.algorithms.base import Extras
-from faltung.frontend import state
+from faltung.calls import state
 from faltung.problem import Problem
-from faltung.selection.operands import empty
+from faltung.selection.measure.operands import empty
 from faltung.workloads import Layer
 
 # It returns the pass's result, and then the bias gradient if there is one.

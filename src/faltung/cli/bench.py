@@ -129,8 +129,8 @@ def bench(
     from faltung.bench.pooling_report import pooling_report
     from faltung.bench.report import render
     from faltung.bench.shrinking import shrunk
+    from faltung.calls.state import resolve
     from faltung.devices import describe
-    from faltung.frontend.state import resolve
 
     contest = Contest(describe(target.device), target.dtype, target.layout, resolve(policy), post_ops)
     notices: list[str] = []

@@ -48,7 +48,7 @@ def _why_unavailable(name: str, device: "Device") -> str | None:
     from faltung import algorithms
     from faltung.algorithms.base import Unsupported
     from faltung.bench.layers import problems_of
-    from faltung.selection.trial import Trial, running_on
+    from faltung.selection.measure.trial import Trial, running_on
 
     dtype, reasons = torch.float16 if device.is_gpu else torch.float32, []
     for layer in _PROBES:
@@ -95,7 +95,7 @@ def _devices() -> list[dict[str, Any]]:
 
 
 def _replay_status(has_gpu: bool) -> dict[str, Any]:
-    from faltung.frontend.replays import replayer
+    from faltung.calls.replay import replayer
 
     if has_gpu:
         replayer.load(wait=True)
@@ -107,7 +107,7 @@ def doctor(as_json: Json = False) -> None:
     """Show versions and devices, and try each algorithm."""
     policy = PolicyFlags().policy()
 
-    from faltung.selection.store import cache_folder
+    from faltung.selection.store.folder import cache_folder
 
     variables = {name: value for name, value in sorted(os.environ.items()) if name.startswith("FALTUNG_")}
     versions, devices, folder = _versions(), _devices(), str(cache_folder(policy))

@@ -15,7 +15,7 @@ def explain(workloads: Workloads, setup: Setup, flags: PolicyFlags, as_json: Jso
     policy = flags.policy(tune_budget=None)
     passes = layer_passes(workloads.layers(), setup, policy)
 
-    from faltung.frontend.state import resolve
+    from faltung.calls.state import resolve
     from faltung.problem import Problem
     from faltung.selection import explain_problem
 

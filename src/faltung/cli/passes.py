@@ -48,8 +48,8 @@ def problems_in(passes: Sequence[LayerPass]) -> "list[Problem]":
 
 
 def _too_big(problem: "Problem | None") -> str | None:
+    from faltung.selection.measure.trial import free_memory
     from faltung.selection.text import format_bytes
-    from faltung.selection.trial import free_memory
 
     if problem is None:
         return "too big for the device, and for any other"

@@ -24,8 +24,8 @@ def list_(flags: PolicyFlags, as_json: Json = False) -> None:
     policy = flags.policy()
 
     from faltung.bench.units import duration
-    from faltung.selection.plans import list_plans, read_plans
-    from faltung.selection.store import cache_folder
+    from faltung.selection.store.folder import cache_folder
+    from faltung.selection.store.plan_files import list_plans, read_plans
     from faltung.selection.text import format_bytes
 
     rows = [plan.to_json() for plan in (read_plans(flags.plans) if flags.plans else list_plans(policy))]
@@ -53,7 +53,7 @@ def export(file: File, flags: PolicyFlags, as_json: Json = False) -> None:
     policy = flags.policy()
     check_writable(file, "the plan file")
 
-    from faltung.selection.plans import export_plans, list_plans
+    from faltung.selection.store.plan_files import export_plans, list_plans
 
     if not any(plan.choice and plan.is_current for plan in list_plans(policy)):
         fail("the store has no choice for this machine and policy; run `faltung tune` first", code=1)
@@ -64,7 +64,7 @@ def import_(file: File, cache_dir: CacheDir = None, as_json: Json = False) -> No
     """Merge a plan file into the store."""
     policy = PolicyFlags(cache_dir=cache_dir).policy()
 
-    from faltung.selection.plans import import_plans
+    from faltung.selection.store.plan_files import import_plans
 
     _report("imported", import_plans(file, policy), as_json)
 
@@ -73,6 +73,6 @@ def clear(cache_dir: CacheDir = None, as_json: Json = False) -> None:
     """Remove every stored choice."""
     policy = PolicyFlags(cache_dir=cache_dir).policy()
 
-    from faltung.selection.plans import clear_plans
+    from faltung.selection.store.plan_files import clear_plans
 
     _report("removed", clear_plans(policy), as_json)

@@ -43,7 +43,7 @@ class Ranks(NamedTuple):
             return rows
         from torch import distributed
 
-        from faltung.selection.plans import export_plans, import_plans
+        from faltung.selection.store.plan_files import export_plans, import_plans
 
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, "plans.json")

@@ -65,7 +65,7 @@ class Session:
     record: Path | None
 
     def start(self) -> "Session":
-        from faltung.frontend.state import enabled_policy
+        from faltung.calls.state import enabled_policy
 
         # A spawned child has imported the script by now, which may have chosen its own policy.
         if enabled_policy() is None:

@@ -48,10 +48,10 @@ def tune(
     ranks.choose_gpu()
     passes = layer_passes(layers, setup, policy)
 
-    from faltung.frontend.state import resolve
+    from faltung.calls.state import resolve
     from faltung.problem import Problem
     from faltung.selection import plan_for
-    from faltung.selection.plans import export_plans
+    from faltung.selection.store.plan_files import export_plans
 
     policy, share, errors = resolve(policy), ranks.share(passes), console(stderr=True)
 

@@ -77,7 +77,7 @@ def hinted_strides(spec: TensorSpec) -> tuple[Const | Multiple | int, ...]:
 
 
 def divisor(value: int) -> tuple[int, int, int]:
-    """For `kernels.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
+    """For `kernels.shared.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
     shift = 31 + (value - 1).bit_length()
     magic = ceil_div(1 << shift, value)
     return value, magic - 2**32, shift  # the magic number is at least 2**31; it travels as an int32

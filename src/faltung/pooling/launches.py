@@ -44,7 +44,7 @@ def _often_one(value: int) -> tuple[Any, ...]:
 
 
 def _axes(windows: Windows, compiled_in: bool = False) -> tuple[Any, ...]:
-    from faltung.kernels.pool_tiles import AxisArguments
+    from faltung.kernels.pooling.tiles import AxisArguments
 
     return tuple(
         AxisArguments(
@@ -82,7 +82,7 @@ def _launch(
     kernel: Any, device: Device, leader: TensorSpec, grid: Ints, per_thread: int, arguments: dict[str, Any]
 ) -> Launch:
     """Tile the channels and the points of `grid`, with threads along the adjacent elements of `leader`."""
-    from faltung.kernels.pool_tiles import Tiling
+    from faltung.kernels.pooling.tiles import Tiling
 
     batch, channels = leader.shape[:2]
     # Either way a thread takes several channels of one place, which share their arithmetic.
@@ -103,7 +103,7 @@ def forward(
     windows: Windows, x: TensorSpec, y: TensorSpec, indices: TensorSpec | None, device: Device
 ) -> Callable[..., None]:
     """Called with x, y and any indices, which have y's strides. The windows are regular ones."""
-    from faltung.kernels.pool_forward import pool_forward
+    from faltung.kernels.pooling.forward import pool_forward
 
     is_max = windows.kind == "max"
     arguments = {
@@ -157,7 +157,7 @@ def _window_loop(reach: list[int], most_unrolled: int) -> dict[str, Any]:
 
 
 def _dense_gradient(windows: Windows, dx: TensorSpec, device: Device, operands: dict[str, Any]) -> Launch:
-    from faltung.kernels.pool_gradient import pool_gradient
+    from faltung.kernels.pooling.gradient import pool_gradient
 
     axes, cells = windows.axes, _has_small_cells(windows)
     cell = [axis.step if cells else 1 for axis in axes]
@@ -190,7 +190,7 @@ def gradient(
     windows: Windows, dy: TensorSpec, indices: TensorSpec | None, dx: TensorSpec, device: Device
 ) -> Callable[..., None]:
     """Called with dy, any indices, and dx."""
-    from faltung.kernels.pool_gradient import sparse_max_gradient
+    from faltung.kernels.pooling.gradient import sparse_max_gradient
 
     operands = {
         "dy": Pointer.to(dy),

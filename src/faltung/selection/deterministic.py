@@ -13,12 +13,13 @@ from faltung.devices import allocate
 from faltung.errors import FaltungError
 from faltung.policy import Policy
 from faltung.problem import Problem, TensorSpec
-from faltung.selection import filtering, plans, shapes
-from faltung.selection.evidence import Evidence
+from faltung.selection import filtering, shapes
 from faltung.selection.failures import is_out_of_memory
 from faltung.selection.listing import Listing
-from faltung.selection.operands import flat, operand_specs, span_bytes
+from faltung.selection.measure.evidence import Evidence
+from faltung.selection.measure.operands import flat, operand_specs, span_bytes
 from faltung.selection.search import Choice, nothing_serves
+from faltung.selection.store import plan_files
 from faltung.selection.text import describe_pass
 
 _HUGE_BATCH = 2**16
@@ -72,7 +73,7 @@ class FixedSearch:
         return reason and f"at a larger batch: {reason}"
 
     def _first_eligible(self) -> tuple[str, Candidate]:
-        pinned = plans.pinned(self._aligned, self.policy, any_batch=self._invariant)
+        pinned = plan_files.pinned(self._aligned, self.policy, any_batch=self._invariant)
         proposals = itertools.chain(
             (("plan file", candidate) for candidate in map(self.listing.rebuild, pinned) if candidate),
             (("rules", candidate) for candidate in self.listing.eligible()),
@@ -82,7 +83,7 @@ class FixedSearch:
                 self.listing.refusals[candidate.id] = reason
                 continue
             for unused in set(pinned) & self.listing.refusals.keys():
-                plans.report_unused(unused, self.problem, self.listing.refusals[unused])
+                plan_files.report_unused(unused, self.problem, self.listing.refusals[unused])
             return source, candidate
         raise nothing_serves(self.listing, self.evidence.record)
 

@@ -9,10 +9,10 @@ from faltung.errors import NoCandidateError
 from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.selection.deterministic import FixedSearch
+from faltung.selection.measure.trial import running_on
 from faltung.selection.plan import exclusively, search_for
 from faltung.selection.report import Explanation, explanation
 from faltung.selection.search import Search
-from faltung.selection.trial import running_on
 
 
 def explain_problem(problem: Problem, policy: Policy) -> Explanation:

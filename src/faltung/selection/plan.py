@@ -16,13 +16,14 @@ from faltung.algorithms.base import NO_EXTRAS, Extras, Runner, Unsupported
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
 from faltung.problem import Problem
-from faltung.selection import store, usage
+from faltung.selection import usage
 from faltung.selection.deterministic import FixedSearch, cannot_replace
 from faltung.selection.failures import failure_reason, is_capturing, is_out_of_memory, log, raise_device_fault
+from faltung.selection.measure.trial import running_on
 from faltung.selection.report import explanation
 from faltung.selection.search import Choice, Search
+from faltung.selection.store import folder
 from faltung.selection.text import describe_pass, format_bytes
-from faltung.selection.trial import running_on
 
 MOST_PLANS = 2048
 _MOST_REPLACEMENTS = 12
@@ -173,7 +174,7 @@ def reset() -> None:
         _plans.clear()
         recording.outdate()
         usage.reset()
-        store.reset()
+        folder.reset()
 
 
 def _cached(key: tuple[Problem, Policy, bool]) -> Plan | None:

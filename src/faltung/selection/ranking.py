@@ -10,7 +10,7 @@ from faltung.problem import Problem
 from faltung.selection import rules
 from faltung.selection.filtering import STOCK
 from faltung.selection.listing import Listing
-from faltung.selection.records import Entry, Record, Scope
+from faltung.selection.store.records import Entry, Record, Scope
 
 _TIE = 1.02
 _CPU_TIE = 1.1  # a CPU's times are noisy, and leaving the stock kernel must never be a loss

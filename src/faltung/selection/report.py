@@ -10,7 +10,7 @@ from faltung.algorithms.base import Candidate
 from faltung.problem import Problem
 from faltung.selection import filtering
 from faltung.selection.listing import Listing
-from faltung.selection.records import Entry, Record
+from faltung.selection.store.records import Entry, Record
 from faltung.selection.text import describe_pass, describe_problem, format_bytes, format_table
 
 HEADER = ("candidate", "time", "workspace", "error", "attributes", "outcome")

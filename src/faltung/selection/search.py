@@ -12,12 +12,13 @@ from faltung.algorithms.base import Candidate, Runner
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
 from faltung.problem import Problem
-from faltung.selection import plans, ranking, usage
-from faltung.selection.evidence import Evidence
+from faltung.selection import ranking, usage
 from faltung.selection.failures import DeviceFault, is_out_of_memory, log
 from faltung.selection.listing import SLOW_TO_LIST, Listing
-from faltung.selection.records import Record
+from faltung.selection.measure.evidence import Evidence
 from faltung.selection.report import explanation
+from faltung.selection.store import plan_files
+from faltung.selection.store.records import Record
 from faltung.selection.text import describe_pass
 
 
@@ -117,7 +118,7 @@ class Search:
 
     def _known(self, complete: bool = False) -> Iterator[tuple[str, Iterable[str]]]:
         """Earlier choices. `complete` times what was on their short list but failed in another process."""
-        yield "plan file", plans.pinned(self.problem, self.policy, nearby=True)
+        yield "plan file", plan_files.pinned(self.problem, self.policy, nearby=True)
         if self.policy.search == "heuristic":
             return
         record = self.evidence.record
@@ -171,7 +172,7 @@ class Search:
         if not candidate or not self._build(candidate):
             if source == "plan file":
                 reason = self.listing.refusals.get(candidate_id, "wrong in an earlier check")
-                plans.report_unused(candidate_id, self.problem, reason)
+                plan_files.report_unused(candidate_id, self.problem, reason)
             return None
         trusted = verdict if source in ("measured", "stored") else self.evidence.vouches_for(candidate_id)
         if not trusted and not self.check(candidate):

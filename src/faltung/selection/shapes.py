@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from faltung.problem import ROLES, Ints, Problem, SumStep, TensorSpec
-from faltung.selection.encoding import digest
+from faltung.selection.store.encoding import digest
 from faltung.selection.text import layout_name
 
 # The most that batch and image sizes may differ, all axes' ratios multiplied, for a choice to be reused.

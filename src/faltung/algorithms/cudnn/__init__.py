@@ -9,8 +9,8 @@ from faltung.algorithms.cudnn import library
 from faltung.algorithms.cudnn.candidate import make_candidate, parse_id
 from faltung.algorithms.cudnn.listing import Listing
 from faltung.algorithms.cudnn.runner import PlanRunner
-from faltung.algorithms.finish import Finished
-from faltung.algorithms.staging import Staged
+from faltung.algorithms.shared.finish import Finished
+from faltung.algorithms.shared.staging import Staged
 from faltung.problem import Problem
 
 

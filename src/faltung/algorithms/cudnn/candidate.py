@@ -6,8 +6,8 @@ from faltung.algorithms.base import Candidate, Unsupported
 from faltung.algorithms.cudnn.plans import PlanName, plans_of
 from faltung.algorithms.cudnn.runner import aligning_bytes, keeps_nan
 from faltung.algorithms.cudnn.variants import Variant
-from faltung.algorithms.finish import finish_attributes
-from faltung.algorithms.staging import staging_bytes
+from faltung.algorithms.shared.finish import finish_attributes
+from faltung.algorithms.shared.staging import staging_bytes
 from faltung.problem import Problem
 
 

@@ -19,8 +19,8 @@ from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.cudnn import backend, library
 from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
 from faltung.algorithms.cudnn.plans import PlanName, plans_of
+from faltung.compat import hidden_from_dynamo
 from faltung.devices import allocator
-from faltung.dynamo import hidden_from_dynamo
 from faltung.problem import ALIGNMENT, ActivationStep, Epilogue, Problem, SumStep, TensorSpec
 
 

@@ -9,8 +9,8 @@ import torch
 
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.cudnn.graph import check_geometry, has_one_layout, is_channels_last, pointwise_nodes
-from faltung.algorithms.finish import raw_problem
-from faltung.algorithms.staging import staged_problem
+from faltung.algorithms.shared.finish import raw_problem
+from faltung.algorithms.shared.staging import staged_problem
 from faltung.problem import ALIGNMENT, Problem
 
 

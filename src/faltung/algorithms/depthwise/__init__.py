@@ -12,9 +12,9 @@ import torch
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.depthwise.cost import clocks, copy_clocks
-from faltung.algorithms.depthwise.geometry import Geometry, Tile
 from faltung.algorithms.depthwise.runners import Convolve, WeightGradient, workspace
-from faltung.algorithms.staging import Staged, staged_problem, staging_bytes
+from faltung.algorithms.depthwise.tiling import Tile, Tiling
+from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
 from faltung.integers import ceil_div
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import Problem, TensorSpec
@@ -97,9 +97,9 @@ def _variants(problem: Problem, shape: Tile) -> Iterator[Tile]:
             yield replace(shape, warps=warps, lanes=lanes, programs=resident_warps // warps)
 
 
-def _price(geometry: Geometry) -> float:
-    slow_to_compile = geometry.row_products * geometry.column_products > _QUICK_PRODUCTS
-    return clocks(geometry) * (4 if slow_to_compile else 1)
+def _price(tiling: Tiling) -> float:
+    slow_to_compile = tiling.row_products * tiling.column_products > _QUICK_PRODUCTS
+    return clocks(tiling) * (4 if slow_to_compile else 1)
 
 
 def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
@@ -110,10 +110,10 @@ def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
     shapes = {}
     for shape in _shapes(inner):
         with contextlib.suppress(Unsupported):
-            geometry = Geometry(inner, next(_variants(inner, shape)))
-            shapes[shape] = _price(geometry)
+            tiling = Tiling(inner, next(_variants(inner, shape)))
+            shapes[shape] = _price(tiling)
     return {
-        replace(tile, staged=staged): _price(Geometry(inner, tile)) + copies
+        replace(tile, staged=staged): _price(Tiling(inner, tile)) + copies
         for shape in sorted(shapes, key=shapes.__getitem__)[:_REFINED]
         for tile in _variants(inner, shape)
     }
@@ -161,7 +161,7 @@ class Depthwise:
         _check(problem)
         tile = Tile.parse(candidate_id)
         inner = _inner_problem(problem, tile.staged)
-        needed = workspace(Geometry(inner, tile)) + (staging_bytes(problem, inner) if tile.staged else 0)
+        needed = workspace(Tiling(inner, tile)) + (staging_bytes(problem, inner) if tile.staged else 0)
         attributes = {"deterministic", "direct"} | (set() if problem.kind == "wgrad" else {"batch_invariant"})
         return Candidate(candidate_id, needed, frozenset(attributes), any_alignment=True)
 

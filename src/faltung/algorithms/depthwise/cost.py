@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from faltung.algorithms.depthwise.geometry import Geometry
+from faltung.algorithms.depthwise.tiling import Tiling
 from faltung.integers import ceil_div
 from faltung.problem import TensorSpec
 
@@ -35,51 +35,51 @@ class _Row(NamedTuple):
     moves: int
 
 
-def _row(geometry: Geometry, spec: TensorSpec, columns: int, advance: int) -> _Row:
+def _row(tiling: Tiling, spec: TensorSpec, columns: int, advance: int) -> _Row:
     """Moving and converting one row of a strip. Alignment is left out, so that it can't change the order."""
-    tile, elements = geometry.tile, columns * geometry.tile.channels
-    if geometry.channels_inner and spec.strides[1] == 1:
+    tile, elements = tiling.tile, columns * tiling.tile.channels
+    if tiling.channels_inner and spec.strides[1] == 1:
         moves = columns
-        lines = max(1, 32 / min(tile.lanes or 32, geometry.channel_lanes))
-    elif not geometry.channels_inner and spec.strides[4] == 1:
+        lines = max(1, 32 / min(tile.lanes or 32, tiling.channel_lanes))
+    elif not tiling.channels_inner and spec.strides[4] == 1:
         width = math.gcd(advance, spec.shape[4], max(8 // spec.dtype.itemsize, 1))
         moves = ceil_div(columns, width) * tile.channels
-        along_row = min(geometry.strips, 32) if tile.lanes < 2 else 1
+        along_row = min(tiling.strips, 32) if tile.lanes < 2 else 1
         lines = 32 / along_row + advance * spec.dtype.itemsize / 4
     else:
         moves, lines = elements, 32
-    masked = 1 if geometry.overhangs else 1 - min(advance / columns, 1)
+    masked = 1 if tiling.overhangs else 1 - min(advance / columns, 1)
     return _Row(elements, 8 + elements + moves * (1 + 2 * masked), moves * lines, moves)
 
 
-def _rows(geometry: Geometry) -> tuple[_Row, _Row]:
-    strip, width = geometry.tile.strip, geometry.width
+def _rows(tiling: Tiling) -> tuple[_Row, _Row]:
+    strip, width = tiling.tile.strip, tiling.width
     reach = ceil_div((strip - 1) * width.stride + (width.taps - 1) * width.dilation + 1, width.spread)
-    source = _row(geometry, geometry.source, min(reach, strip * width.taps), geometry.advance)
-    return source, _row(geometry, geometry.output, strip, strip)
+    source = _row(tiling, tiling.source, min(reach, strip * width.taps), tiling.advance)
+    return source, _row(tiling, tiling.output, strip, strip)
 
 
-def _band(geometry: Geometry) -> tuple[float, int, float]:
+def _band(tiling: Tiling) -> tuple[float, int, float]:
     """A band's output rows, its steps, and the instructions of its products in one pass."""
-    slide, rows = geometry.slide, geometry.output.shape[3] / geometry.bands
+    slide, rows = tiling.slide, tiling.output.shape[3] / tiling.bands
     steps = ceil_div(math.ceil(rows) - slide.first_output, slide.outputs)
-    products = geometry.row_products * (rows / slide.outputs * geometry.column_products + 4 * steps)
+    products = tiling.row_products * (rows / slide.outputs * tiling.column_products + 4 * steps)
     return rows, steps, products
 
 
-def _convolving_thread(geometry: Geometry) -> _Thread:
-    tile, slide = geometry.tile, geometry.slide
-    source, output = _rows(geometry)
-    rows, steps, products = _band(geometry)
-    resident = geometry.passes == 1 and not slide.looped
-    passes = geometry.passes / geometry.depth.spread / (geometry.height.spread if slide.looped else 1)
-    weights = slide.taps * geometry.width.taps * tile.channels
+def _convolving_thread(tiling: Tiling) -> _Thread:
+    tile, slide = tiling.tile, tiling.slide
+    source, output = _rows(tiling)
+    rows, steps, products = _band(tiling)
+    resident = tiling.passes == 1 and not slide.looped
+    passes = tiling.passes / tiling.depth.spread / (tiling.height.spread if slide.looped else 1)
+    weights = slide.taps * tiling.width.taps * tile.channels
     weight_loads = weights * (1 if resident else passes * steps)
     if tile.packed:
         weight_instructions, weight_lines = 1 / tile.channels, 1.0
     else:
-        apart = geometry.problem.w.strides[0] * geometry.problem.w.dtype.itemsize * tile.channels
-        lanes = min(32, geometry.channel_lanes) if geometry.channels_inner else 32 / min(geometry.strips, 32)
+        apart = tiling.problem.w.strides[0] * tiling.problem.w.dtype.itemsize * tile.channels
+        lanes = min(32, tiling.channel_lanes) if tiling.channels_inner else 32 / min(tiling.strips, 32)
         weight_instructions, weight_lines = 2, max(1, lanes * min(apart / 128, 1))
     loads, window = passes * steps * slide.inputs, slide.window * output.elements
     instructions = 150 + passes * (products + 25 * steps) + loads * source.instructions + steps * window
@@ -93,14 +93,14 @@ def _convolving_thread(geometry: Geometry) -> _Thread:
     return _Thread(instructions, cache_clocks, stalls, 32 + window + weights + int(rows_held))
 
 
-def _summing_thread(geometry: Geometry) -> _Thread:
-    tile, slide = geometry.tile, geometry.slide
-    source, output = _rows(geometry)
-    _, steps, products = _band(geometry)
-    jobs = ceil_div(geometry.jobs, geometry.splits)
-    totals, window = slide.taps * geometry.width.taps * tile.channels, slide.window * output.elements
+def _summing_thread(tiling: Tiling) -> _Thread:
+    tile, slide = tiling.tile, tiling.slide
+    source, output = _rows(tiling)
+    _, steps, products = _band(tiling)
+    jobs = ceil_div(tiling.jobs, tiling.splits)
+    totals, window = slide.taps * tiling.width.taps * tile.channels, slide.window * output.elements
     loads = slide.inputs * source.instructions + slide.outputs * output.instructions
-    band = 120 + products * (2 if geometry.overhangs else 1) + steps * (loads + window + 10)
+    band = 120 + products * (2 if tiling.overhangs else 1) + steps * (loads + window + 10)
     stages = (tile.threads // tile.lanes).bit_length() - 1
     cache_clocks = jobs * steps * (slide.inputs * source.cache_clocks + slide.outputs * output.cache_clocks)
     stalls = jobs * (MEMORY_LATENCY + max(0, steps * MEMORY_LATENCY - band)) + 150 * stages * slide.taps
@@ -112,20 +112,20 @@ def _summing_thread(geometry: Geometry) -> _Thread:
     )
 
 
-def clocks(geometry: Geometry) -> float:
-    problem, tile = geometry.problem, geometry.tile
+def clocks(tiling: Tiling) -> float:
+    problem, tile = tiling.problem, tiling.tile
     multiprocessors = problem.device.multiprocessors
     traffic = problem.x.nbytes + problem.y.nbytes
     if problem.kind == "wgrad":
-        thread = _summing_thread(geometry)
-        launches, stored = 1 + (geometry.splits > 1), 0
-        traffic += 8 * geometry.splits * problem.w.numel
+        thread = _summing_thread(tiling)
+        launches, stored = 1 + (tiling.splits > 1), 0
+        traffic += 8 * tiling.splits * problem.w.numel
     else:
-        thread = _convolving_thread(geometry)
+        thread = _convolving_thread(tiling)
         launches = 1 + tile.packed
         # Where a strip lies along memory, each of its stores writes a part of the same sectors.
-        stored = geometry.output.nbytes * (1 if geometry.channels_inner else _rows(geometry)[1].moves)
-    programs = ceil_div(geometry.programs, multiprocessors)
+        stored = tiling.output.nbytes * (1 if tiling.channels_inner else _rows(tiling)[1].moves)
+    programs = ceil_div(tiling.programs, multiprocessors)
     resident = max(
         1, min(REGISTERS // (min(thread.registers + 7, 255) // 8 * 8 * tile.threads), 64 // tile.warps, 32)
     )

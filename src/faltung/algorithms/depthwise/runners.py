@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
-from faltung.algorithms.bias_gradient import BiasGradient, bias_gradient_workspace
-from faltung.algorithms.depthwise.geometry import Geometry, Tile, channel_access, tap_strides
-from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
+from faltung.algorithms.depthwise.tiling import Tile, Tiling, channel_access, tap_strides
+from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
+from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.devices import allocator
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
@@ -19,11 +19,11 @@ from faltung.launch.kernel import Launch
 from faltung.problem import Device, Problem, TensorSpec, dense_strides
 
 
-def workspace(geometry: Geometry) -> int:
-    problem, tile = geometry.problem, geometry.tile
+def workspace(tiling: Tiling) -> int:
+    problem, tile = tiling.problem, tiling.tile
     if problem.kind != "wgrad":
         return _packed(problem).nbytes if tile.packed else 0
-    partials = 4 * geometry.splits * _sum_count(problem) if geometry.splits > 1 else 0
+    partials = 4 * tiling.splits * _sum_count(problem) if tiling.splits > 1 else 0
     if problem.bias_grad and problem.transposed:  # it runs once the partial sums are freed
         return max(partials, bias_gradient_workspace(problem.x, problem.device, tile.programs > 0))
     return partials
@@ -60,22 +60,22 @@ def _pointer(spec: TensorSpec) -> Pointer:
 
 
 def _table(table: object, device: Device) -> object:
-    from faltung.kernels.depthwise_tables import compiled_in
+    from faltung.kernels.depthwise.tables import compiled_in
 
     return compiled_in(table) if device.is_gpu else table
 
 
-def _common_arguments(geometry: Geometry) -> dict[str, Any]:
+def _common_arguments(tiling: Tiling) -> dict[str, Any]:
     return {
-        "source": _pointer(geometry.source),
-        "source_strides": _strides(geometry.source),
-        "source_size": geometry.source.shape[2:],
-        "band_divisors": (divisor(geometry.bands), divisor(geometry.output.shape[2])),
-        "band_rows": geometry.band_rows,
-        "WALK": _table(geometry.walk, geometry.problem.device),
-        "SHARING": geometry.sharing,
-        "THREADS": geometry.tile.threads,
-        "WIDE": _is_wide(geometry.problem),
+        "source": _pointer(tiling.source),
+        "source_strides": _strides(tiling.source),
+        "source_size": tiling.source.shape[2:],
+        "band_divisors": (divisor(tiling.bands), divisor(tiling.output.shape[2])),
+        "band_rows": tiling.band_rows,
+        "WALK": _table(tiling.walk, tiling.problem.device),
+        "SHARING": tiling.sharing,
+        "THREADS": tiling.tile.threads,
+        "WIDE": _is_wide(tiling.problem),
     }
 
 
@@ -83,21 +83,21 @@ class Convolve(Runner):
     """The forward pass or the input gradient."""
 
     def __init__(self, problem: Problem, tile: Tile) -> None:
-        from faltung.kernels.depthwise import depthwise_convolve
+        from faltung.kernels.depthwise.convolve import depthwise_convolve
 
         super().__init__(problem)
-        geometry = Geometry(problem, tile)
-        problem, output, epilogue = geometry.problem, geometry.output, geometry.problem.epilogue
+        tiling = Tiling(problem, tile)
+        problem, output, epilogue = tiling.problem, tiling.output, tiling.problem.epilogue
         weight = _packed(problem) if tile.packed else problem.w
         self._allocate_packed = allocator(weight.shape, weight.strides, weight.dtype, problem.device)
         self._pack = _pack_launch(problem) if tile.packed else None
         self._epilogue_values = epilogue_values(epilogue)
         self._zero_points = (epilogue.input_zero_point, epilogue.weight_zero_point is not None)
 
-        weight_strides, origin = tap_strides(weight, geometry.reversed)
-        taps = [-tap if geometry.reversed else tap for tap in range(geometry.width.taps)]
-        lanes = (geometry.channel_lanes, geometry.strips)
-        arguments = _common_arguments(geometry) | {
+        weight_strides, origin = tap_strides(weight, tiling.reversed)
+        taps = [-tap if tiling.reversed else tap for tap in range(tiling.width.taps)]
+        lanes = (tiling.channel_lanes, tiling.strips)
+        arguments = _common_arguments(tiling) | {
             "weight": _pointer(weight),
             "output": _pointer(output),
             "input_zero_point": Scalar(torch.int32) if epilogue.input_zero_point else None,
@@ -109,16 +109,16 @@ class Convolve(Runner):
             "weight_strides": tuple(map(Const, weight_strides[:3])),
             "output_strides": _strides(output),
             "output_size": output.shape[2:],
-            "lane_count": geometry.lane_count,
-            "lane_divisors": tuple(map(divisor, lanes if geometry.channels_inner else lanes[::-1])),
+            "lane_count": tiling.lane_count,
+            "lane_divisors": tuple(map(divisor, lanes if tiling.channels_inner else lanes[::-1])),
             "WEIGHTS": _table(channel_access(weight, taps, tile.channels, 0), problem.device),
             "WEIGHT_ORIGIN": origin,
-            "SUMMED": geometry.summed,
-            "CHANNELS_INNER": geometry.channels_inner,
+            "SUMMED": tiling.summed,
+            "CHANNELS_INNER": tiling.channels_inner,
         }
         self._launch = Launch(
             depthwise_convolve,
-            (geometry.programs,),
+            (tiling.programs,),
             problem.device,
             arguments,
             num_warps=tile.warps,
@@ -138,7 +138,7 @@ class Convolve(Runner):
 
 
 def _pack_launch(problem: Problem) -> Launch:
-    from faltung.kernels.depthwise import depthwise_pack
+    from faltung.kernels.depthwise.convolve import depthwise_pack
 
     packed, block = _packed(problem), 128
     arguments = {
@@ -156,7 +156,7 @@ def _pack_launch(problem: Problem) -> Launch:
 
 class WeightGradient(Runner):
     def __init__(self, problem: Problem, tile: Tile) -> None:
-        from faltung.kernels.depthwise_wgrad import depthwise_wgrad
+        from faltung.kernels.depthwise.wgrad import depthwise_wgrad
 
         super().__init__(problem)
         separate_bias = problem.bias_grad and problem.transposed
@@ -164,16 +164,16 @@ class WeightGradient(Runner):
             BiasGradient(problem.x, problem.device, tile.programs > 0) if separate_bias else None
         )
         self._fuses_bias = _fuses_bias(problem)
-        geometry = Geometry(problem, tile)
-        problem, splits, count = geometry.problem, geometry.splits, _sum_count(problem)
+        tiling = Tiling(problem, tile)
+        problem, splits, count = tiling.problem, tiling.splits, _sum_count(problem)
         self._allocate_partials = allocator((splits * count,), (1,), torch.float32, problem.device)
         self._sum = _sum_launch(problem, splits) if splits > 1 else None
 
         result = problem.w
         if splits > 1:
             result = replace(result, strides=dense_strides(result.shape), dtype=torch.float32)
-        result_strides, origin = tap_strides(result, geometry.reversed)
-        arguments = _common_arguments(geometry) | {
+        result_strides, origin = tap_strides(result, tiling.reversed)
+        arguments = _common_arguments(tiling) | {
             "gradient": _pointer(problem.y),
             "result": _pointer(result),
             "bias_result": _pointer(result) if self._fuses_bias else None,
@@ -184,18 +184,18 @@ class WeightGradient(Runner):
             "split_stride": count,
             "gradient_size": problem.y.shape[2:],
             "filters": result.shape[0],
-            "strip_count": problem.batch * geometry.strips,
-            "strip_divisor": divisor(geometry.strips),
-            "block_divisor": divisor(geometry.channel_blocks),
-            "jobs": geometry.jobs,
+            "strip_count": problem.batch * tiling.strips,
+            "strip_divisor": divisor(tiling.strips),
+            "block_divisor": divisor(tiling.channel_blocks),
+            "jobs": tiling.jobs,
             "splits": splits,
-            "kernel_rows": geometry.slide.taps,
-            "GUARDED": geometry.overhangs,
+            "kernel_rows": tiling.slide.taps,
+            "GUARDED": tiling.overhangs,
             "LANES": tile.lanes,
         }
         self._launch = Launch(
             depthwise_wgrad,
-            (geometry.programs,),
+            (tiling.programs,),
             problem.device,
             arguments,
             num_warps=tile.warps,
@@ -217,7 +217,7 @@ class WeightGradient(Runner):
 
 
 def _sum_launch(problem: Problem, splits: int) -> Launch:
-    from faltung.kernels.depthwise_wgrad import depthwise_sum_partials
+    from faltung.kernels.depthwise.wgrad import depthwise_sum_partials
 
     count = _sum_count(problem)
     rows, block = (128, 16) if splits > 32 else (16, 64)

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.finish import Finished, finish_attributes, finish_workspace, raw_problem
 from faltung.algorithms.gemm.direct import DirectProduct, covers_x
 from faltung.algorithms.gemm.im2col import Im2col
-from faltung.algorithms.products import has_half_products
-from faltung.algorithms.tiled.budgets import budget_within
-from faltung.algorithms.tiled.runner import Tiling
+from faltung.algorithms.shared.finish import Finished, finish_attributes, finish_workspace, raw_problem
+from faltung.algorithms.shared.products import has_half_products
+from faltung.algorithms.shared.tiled.budgets import budget_within
+from faltung.algorithms.shared.tiled.runner import Tiling
 from faltung.problem import ALIGNMENT, Problem
 
 _ID = re.compile(r"gemm:(?:direct|im2col-(?P<budget>\w+))(?P<by_sample>-by-sample)?")

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner, Unsupported
-from faltung.algorithms.products import HALVES, full_precision, has_half_products, multiply
+from faltung.algorithms.shared.products import HALVES, full_precision, has_half_products, multiply
 from faltung.devices import allocate
 from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, dense_strides, joint_stride
 

@@ -6,9 +6,9 @@ import math
 
 from torch import Tensor
 
-from faltung.algorithms.products import has_half_products
-from faltung.algorithms.tiled.correlations import Tile
-from faltung.algorithms.tiled.method import Method
+from faltung.algorithms.shared.products import has_half_products
+from faltung.algorithms.shared.tiled.correlations import Tile
+from faltung.algorithms.shared.tiled.method import Method
 from faltung.problem import Problem
 
 _WIDE = 16  # channels; from here on they make better rows to copy than the image's do

@@ -11,7 +11,7 @@ from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm import convolve, tiles, wgrad
 from faltung.algorithms.implicit_gemm.config import NAME, Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
-from faltung.algorithms.staging import Staged, staging_bytes
+from faltung.algorithms.shared.staging import Staged, staging_bytes
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem
 

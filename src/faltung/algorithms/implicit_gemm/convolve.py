@@ -1,4 +1,4 @@
-"""The host's side of `kernels.implicit_gemm`: the forward pass and the input gradient."""
+"""The host's side of `kernels.implicit_gemm.convolve`: the forward pass and the input gradient."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner, Unsupported
-from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.fields import pack_fields
 from faltung.algorithms.implicit_gemm.layout import (
@@ -20,6 +19,7 @@ from faltung.algorithms.implicit_gemm.layout import (
     unit_or_any,
     weight_walk,
 )
+from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import (
     Const,
@@ -129,7 +129,7 @@ def check(problem: Problem, config: Config) -> None:
 def _axis_arguments(
     problem: Problem, walks: list[Walk], fields: list[Any], source_run: int
 ) -> dict[str, Any]:
-    from faltung.kernels.implicit_gemm import Axis, Phases
+    from faltung.kernels.implicit_gemm.convolve import Axis, Phases
 
     source, dtype = problem.first, problem.w.dtype
     weight_origin, tap_strides = weight_walk(problem, problem.w.live_strides[2:])
@@ -190,7 +190,7 @@ def _flat_strides(spec: TensorSpec) -> tuple[Any, ...]:
 
 
 def _launch(problem: Problem, config: Config) -> Launch:
-    from faltung.kernels.implicit_gemm import Channels, Form, Layout, convolve
+    from faltung.kernels.implicit_gemm.convolve import Channels, Form, Layout, convolve
 
     source, w, target, epilogue = problem.first, problem.w, problem.result, problem.epilogue
     tiling = Tiling(problem, config)

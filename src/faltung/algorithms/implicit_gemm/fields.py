@@ -1,4 +1,4 @@
-"""The host's side of `kernels.ranges`."""
+"""The host's side of `kernels.implicit_gemm.fields`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ WANTED_BITS = 0b11
 
 def pack_fields(counts: Sequence[int | None]) -> tuple[list[Any], int]:
     """A field for each axis with `count` indices (None for an unchecked one), and the bits to test."""
-    from faltung.kernels.ranges import Field
+    from faltung.kernels.implicit_gemm.fields import Field
 
     fields, guards, place = [], WANTED_BITS, WANTED_BITS + 1
     for count in counts:

@@ -1,4 +1,4 @@
-"""The host's side of `kernels.implicit_gemm_wgrad`."""
+"""The host's side of `kernels.implicit_gemm.wgrad`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,12 @@ from faltung.algorithms.implicit_gemm.layout import (
     unit_or_any,
     weight_walk,
 )
-from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
+from faltung.algorithms.shared.partial_sums import (
+    LONGEST_SUM,
+    partial_weights,
+    split_floats,
+    sum_splits_launch,
+)
 from faltung.devices import allocator
 from faltung.integers import ceil_div, power_of_two_from, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
@@ -84,7 +89,7 @@ class Tiling:
 
 
 def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict[str, Any]:
-    from faltung.kernels.implicit_gemm_wgrad import Axis
+    from faltung.kernels.implicit_gemm.wgrad import Axis
 
     x, y, axes = problem.x, problem.y, []
     steps, runs = (1, *problem.stride), (*[1] * problem.rank, tiling.pixel_run)
@@ -118,7 +123,7 @@ def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict
 
 def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSpec) -> Launch:
     """`result` is the weights themselves, or the first split's partial sums."""
-    from faltung.kernels.implicit_gemm_wgrad import Channels, weight_gradient
+    from faltung.kernels.implicit_gemm.wgrad import Channels, weight_gradient
 
     x, y, is_split = problem.x, problem.y, tiling.splits > 1
 

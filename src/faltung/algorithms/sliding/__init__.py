@@ -9,11 +9,11 @@ import torch
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.layout import collapsed
+from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
 from faltung.algorithms.sliding import convolve, tiles, wgrad
 from faltung.algorithms.sliding.config import NAME, Config
 from faltung.algorithms.sliding.folding import folds
 from faltung.algorithms.sliding.walk import is_mappable
-from faltung.algorithms.staging import Staged, staged_problem, staging_bytes
 from faltung.launch.arguments import needs_wide_offsets
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem

@@ -1,12 +1,12 @@
-"""The host's side of `kernels.sliding`: the forward pass and the input gradient."""
+"""The host's side of `kernels.sliding.convolve`: the forward pass and the input gradient."""
 
 from __future__ import annotations
 
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
-from faltung.algorithms.fused_epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.implicit_gemm.layout import collapsed, positions_adjacent, weight_walk
+from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import FoldedCopy, folds
 from faltung.algorithms.sliding.walk import BOX, Walk
@@ -33,7 +33,7 @@ class Tiling(Walk):
 
 
 def _launch(problem: Problem, config: Config) -> Launch:
-    from faltung.kernels.sliding import Form, convolve
+    from faltung.kernels.sliding.convolve import Form, convolve
 
     w, target = problem.w, problem.result
     tiling, is_forward = Tiling(problem, config), problem.kind == "forward"

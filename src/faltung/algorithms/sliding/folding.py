@@ -44,7 +44,7 @@ class Folding:
 
 class FoldedCopy:
     def __init__(self, problem: Problem) -> None:
-        from faltung.kernels.padded_rows import pad_rows
+        from faltung.kernels.sliding.folding import pad_rows
 
         x, folding = problem.x, Folding(problem)
         *sizes, length = folding.rows.shape

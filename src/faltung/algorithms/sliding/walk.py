@@ -1,4 +1,4 @@
-"""How boxes cover a collapsed problem: the host's side of `kernels.sliding_parts`."""
+"""How boxes cover a collapsed problem: the host's side of `kernels.sliding.walk`."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _best_box(sizes: Ints, reaches: Ints, slide: int, run: int) -> Ints:
 
 
 class Reach(NamedTuple):
-    """How one axis reads the source, as in `sliding_parts.Axis`."""
+    """How one axis reads the source, as in `kernels.sliding.walk.Axis`."""
 
     taps: int
     origin: int
@@ -121,11 +121,11 @@ class Walk:
         self, share: int, weights: TensorSpec, tap_strides: Ints, source_axis: int
     ) -> dict[str, Any]:
         """What both kernels take. `source_axis` is that of the source's channels in the weights."""
-        from faltung.kernels import sliding_parts
+        from faltung.kernels.sliding import walk
 
         dtype, last = weights.dtype, len(self.box) - 1
         axes = tuple(
-            sliding_parts.Axis(
+            walk.Axis(
                 boxes=divisor(self.boxes[i]),
                 box=Const(self.box[i]),
                 taps=Const(reach.taps),
@@ -143,12 +143,12 @@ class Walk:
             per_group = Const(count // self.pack) if self.pack > 1 else None
             fold = (Const(folding.pitch), weights.shape[1], tap_strides[-1]) if folding else (None,) * 3
             stride = hinted(weights.live_strides[axis], dtype)
-            return sliding_parts.Channels(hinted(count, dtype), stride, per_group, *fold)
+            return walk.Channels(hinted(count, dtype), stride, per_group, *fold)
 
         live, pitches = (self.first_live, self.end_live), (self.source_pitch, self.target_pitch)
         return {
             "axes": axes,
-            "walk": sliding_parts.Walk(divisor(self.planes), self.steps, share, *live, *pitches),
+            "walk": walk.Walk(divisor(self.planes), self.steps, share, *live, *pitches),
             "sides": (
                 side(self.source_channels, source_axis, self.folding),
                 side(self.target_channels, 1 - source_axis),

@@ -1,4 +1,4 @@
-"""The host's side of `kernels.sliding_wgrad`."""
+"""The host's side of `kernels.sliding.wgrad`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,12 @@ from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
-from faltung.algorithms.partial_sums import LONGEST_SUM, partial_weights, split_floats, sum_splits_launch
+from faltung.algorithms.shared.partial_sums import (
+    LONGEST_SUM,
+    partial_weights,
+    split_floats,
+    sum_splits_launch,
+)
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import FoldedCopy, folds
 from faltung.algorithms.sliding.walk import BOX, Walk
@@ -39,7 +44,7 @@ class Tiling(Walk):
 
 
 def _multiply(problem: Problem, config: Config, tiling: Tiling) -> Launch:
-    from faltung.kernels.sliding_wgrad import Form, weight_gradient
+    from faltung.kernels.sliding.wgrad import Form, weight_gradient
 
     partial = partial_weights(problem)
     origin, tap_strides = weight_walk(problem, partial.live_strides[2:])

@@ -1,0 +1,1 @@
+"""What the algorithms have in common: copies, epilogues, partial sums and parts."""

@@ -1,0 +1,54 @@
+"""The host's side of `kernels.shared.epilogue`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from faltung.algorithms.base import Extras
+from faltung.launch.arguments import Const, Pointer, Scalar, hinted_strides
+from faltung.problem import Epilogue, SumStep, TensorSpec
+
+
+def epilogue_argument(
+    epilogue: Epilogue, strides_of: Callable[[TensorSpec], tuple[Any, ...]] = hinted_strides
+) -> tuple[Any, ...]:
+    """`strides_of` gives a summed tensor a stride for each coordinate that the kernel passes to `finish`."""
+    from faltung.kernels.shared.epilogue import EpilogueArgument
+
+    number = Scalar(torch.float32)
+    steps = tuple(
+        ("sum", Pointer.to(step.tensor), strides_of(step.tensor), number if step.scaled else None)
+        if isinstance(step, SumStep)
+        else (step.name, Const(float(step.alpha)))
+        for step in epilogue.steps
+    )
+    return EpilogueArgument(
+        bias=Pointer(epilogue.bias, aligned=False) if epilogue.bias else None,
+        scale=number if epilogue.scale == "tensor" else None,
+        channel_scales=Pointer(torch.float32, aligned=False) if epilogue.scale == "channel" else None,
+        steps=steps,
+        step_count=Const(len(steps)),
+        output_zero_point=Scalar(torch.int32) if epilogue.output_zero_point else None,
+    )
+
+
+def epilogue_values(epilogue: Epilogue) -> Callable[[Extras], tuple[Any, ...]]:
+    """A function that picks a call's values, in the order of `epilogue_argument`'s placeholders."""
+    if epilogue.at_most_bias:
+        return (lambda extras: (extras.bias,)) if epilogue.bias else (lambda extras: ())
+    scaled = [step.scaled for step in epilogue.sums]
+
+    def values(extras: Extras) -> tuple[Any, ...]:
+        picked: list[Any] = [extras.bias] if epilogue.bias else []
+        if epilogue.scale:
+            picked.append(extras.scale)
+        for tensor, scale, is_scaled in zip(extras.sums, extras.sum_scales, scaled, strict=True):
+            picked += (tensor, scale) if is_scaled else (tensor,)
+        if epilogue.output_zero_point:
+            picked.append(extras.output_zero_point)
+        return tuple(picked)
+
+    return values

@@ -1,0 +1,46 @@
+"""A weight gradient's sum, split among programs: where the parts lie, and the launch that adds them up."""
+
+from __future__ import annotations
+
+import torch
+
+from faltung.integers import ceil_div, round_up
+from faltung.launch.arguments import Multiple, Pointer, divisor, needs_wide_offsets
+from faltung.launch.kernel import Launch
+from faltung.problem import Problem, TensorSpec
+
+LONGEST_SUM = 2**16  # products that tensor cores add up before an ordinary addition takes over
+_BLOCK = 32  # each split starts on a multiple of this many floats
+
+
+def partial_weights(problem: Problem) -> TensorSpec:
+    """How a split holds its weights. The bias gradient follows them."""
+    return TensorSpec.dense(problem.w.shape, torch.float32, channels_last=True)
+
+
+def split_floats(problem: Problem) -> int:
+    return round_up(problem.w.numel + problem.bias_grad * problem.y.shape[1], _BLOCK)
+
+
+def sum_splits_launch(problem: Problem, splits: int) -> Launch:
+    from faltung.kernels.implicit_gemm.wgrad import sum_splits
+
+    w, floats = problem.w, split_floats(problem)
+    inner_first = (1, *range(problem.rank + 1, 1, -1))
+    splits_at_once = 2 if splits <= 8 else 8 if splits <= 32 else 32
+    block = 1024 // splits_at_once
+    arguments = {
+        "partials": Pointer(torch.float32),
+        "result": Pointer(w.dtype, aligned=False),
+        "bias_result": Pointer(w.dtype, aligned=False) if problem.bias_grad else None,
+        "splits": splits,
+        "split_stride": Multiple(floats, 16),
+        "weights": w.numel,
+        "filters": w.shape[0],
+        "sizes": tuple(divisor(w.shape[axis]) for axis in inner_first),
+        "strides": tuple(w.strides[axis] for axis in (*inner_first, 0)),
+        "SPLITS": splits_at_once,
+        "BLOCK": block,
+        "WIDE": needs_wide_offsets(w) or splits * floats >= 2**30,
+    }
+    return Launch(sum_splits, (ceil_div(floats, block),), problem.device, arguments, num_warps=8)

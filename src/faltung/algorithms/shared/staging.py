@@ -1,0 +1,112 @@
+"""Run a candidate on dense, aligned, channels-last copies of some of its tensors."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from faltung.algorithms.base import Extras, Runner, Unsupported
+from faltung.algorithms.shared.finish import Finished, finish_workspace, raw_problem
+from faltung.algorithms.shared.finish_pass import make_pass
+from faltung.devices import allocator
+from faltung.integers import round_up
+from faltung.problem import ROLES, Device, Epilogue, Problem, Role, TensorSpec
+
+
+def staged_problem(problem: Problem, roles: str, multiple: int = 1) -> Problem:
+    """Each of `roles`, letters of "xwy", becomes dense, aligned and channels-last.
+
+    A channel count is padded to `multiple` where both tensors that have it are named. If that pads the
+    result or the bias gradient, the staged problem is a raw one, and `Staged` does the rest.
+    """
+
+    def padded(count: int, owners: str) -> int:
+        return round_up(count, multiple) if set(owners) <= set(roles) else count
+
+    x, w, y = problem.x.shape, problem.w.shape, problem.y.shape
+    channels, filters = padded(x[1], "xw"), padded(y[1], "wy")
+    if (channels, filters) != (x[1], y[1]) and (problem.groups > 1 or problem.epilogue.weight_zero_point):
+        raise Unsupported("channels can't be padded with groups or a weight zero point")
+    shapes: dict[Role, tuple[int, ...]] = {
+        "x": (x[0], channels, *x[2:]),
+        "w": (filters, channels // problem.groups, *w[2:]),
+        "y": (y[0], filters, *y[2:]),
+    }
+    per_channel = ("x" if problem.transposed else "y") if problem.kind == "wgrad" else ROLES[problem.kind][2]
+    if shapes[per_channel] != problem.spec(per_channel).shape:
+        problem = raw_problem(problem)
+    specs = {}
+    for role, shape in shapes.items():
+        spec = problem.spec(role)
+        if role in roles and not (spec.shape == shape and spec.aligned and spec.is_channels_last):
+            specs[role] = TensorSpec.dense(shape, spec.dtype, channels_last=True)
+    return problem.with_specs(specs)
+
+
+def staging_bytes(problem: Problem, staged: Problem, partial_sums: bool = True) -> int:
+    """What `Staged` needs beside its inner runner."""
+    operands = ((problem.first, staged.first), (problem.second, staged.second))
+    copies = sum(copy.nbytes for original, copy in operands if copy != original)
+    return copies + finish_workspace(problem, partial_sums, staged)
+
+
+class LayoutCopy:
+    """Copy between any strides, with no workspace. The first two axes are cropped or padded with zeros."""
+
+    def __init__(self, source: TensorSpec, target: TensorSpec, device: Device) -> None:
+        self._pass = make_pass(source, target, Epilogue(), device)
+        self._allocate = allocator(target.shape, target.strides, target.dtype, device)
+        self.target = target
+
+    def __call__(self, source: Tensor, target: Tensor) -> None:
+        self._pass(source, target)
+
+    def fresh(self, source: Tensor) -> Tensor:
+        target = self._allocate()
+        self._pass(source, target)
+        return target
+
+
+class _OnCopies(Runner):
+    """The inner runner, fed from operands laid out as `problem`'s."""
+
+    def __init__(self, problem: Problem, inner: Runner) -> None:
+        super().__init__(inner.problem)
+        self._write = inner.write
+        operands = ((problem.first, inner.problem.first), (problem.second, inner.problem.second))
+        self._copies = [
+            None if copy == original else LayoutCopy(original, copy, problem.device)
+            for original, copy in operands
+        ]
+        # Which operand is the layer's output gradient.
+        self._gradient = 1 if problem.kind == "wgrad" and not problem.transposed else 0
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        operands, shared = [first, second], extras.shared_copies
+        for i, copy in enumerate(self._copies):
+            if copy and shared is not None and i == self._gradient:
+                key = (operands[i].data_ptr(), copy.target)
+                if key not in shared:
+                    shared[key] = copy.fresh(operands[i])
+                operands[i] = shared[key]
+            elif copy:
+                operands[i] = copy.fresh(operands[i])
+        self._write(operands[0], operands[1], result, extras)
+
+
+class Staged(Finished):
+    """Copies in the operands whose specs differ from the inner runner's, and copies the result back.
+
+    If the inner runner's problem is a raw one, the copy back applies the epilogue.
+    """
+
+    def __init__(self, problem: Problem, inner_runner: Runner, partial_sums: bool = True) -> None:
+        super().__init__(problem, _OnCopies(problem, inner_runner), partial_sums)
+        inner = inner_runner.problem
+        self._gradient_copy = inner.output_gradient if problem.kind == "wgrad" else inner.first
+
+    def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
+        shared = extras.shared_copies
+        # A copy that this pass can't use would come on top of its stated workspace.
+        if shared and any(spec != self._gradient_copy for _, spec in shared):
+            shared.clear()
+        super().write(first, second, result, extras)

@@ -1,0 +1,1 @@
+"""The public convolution functions, their arguments, autograd and operators."""

@@ -1,1 +1,0 @@
-"""What users call: the functions, their operators and autograd, and the overrides behind `enable`."""

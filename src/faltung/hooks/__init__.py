@@ -1,0 +1,1 @@
+"""What `enable` installs in PyTorch."""

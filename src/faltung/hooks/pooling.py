@@ -1,0 +1,59 @@
+"""Under `enable`, in deterministic mode, replace the GPU gradients of pooling and reflection padding."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung.calls import state
+from faltung.compat import hidden_from_dynamo
+from faltung.errors import FaltungError
+from faltung.pooling import aten, passes
+
+_ALREADY_REPEATABLE = ("max_pool2d_with_indices_backward", "avg_pool2d_backward")
+
+
+@functools.lru_cache(maxsize=64)
+def _is_deterministic(enabled: state.Enabled, flags: state.Flags) -> bool:
+    return bool(state.resolve(enabled.policy, flags).deterministic)
+
+
+def _takes_over(name: str, dy: Tensor) -> bool:
+    enabled = state.active
+    if enabled is None:
+        return False
+    if torch.are_deterministic_algorithms_enabled():
+        return passes.has_kernels(dy.device)  # without them, PyTorch refuses what it can't repeat
+    if not _is_deterministic(enabled, state.followed_flags(dy.dtype)):
+        return False
+    if passes.has_kernels(dy.device):
+        return True
+    if name not in _ALREADY_REPEATABLE and (enabled.policy.deterministic or enabled.policy.batch_invariant):
+        raise FaltungError(
+            f"the policy is deterministic, but a repeatable {name} needs Triton and an NVIDIA GPU of "
+            f"compute capability 8.0 or later"
+        )
+    return False
+
+
+def _override(name: str, stock: Any) -> Callable[..., Tensor]:
+    @hidden_from_dynamo
+    def override(keyset: torch.DispatchKeySet, dy: Tensor, *arguments: Any) -> Tensor:
+        if _takes_over(name, dy):
+            with contextlib.suppress(aten.InvalidCall):
+                return aten.gradient(name, dy, *arguments)
+        return stock.call_boxed(keyset, dy, *arguments)
+
+    return override
+
+
+def register(library: torch.library.Library, key: str = "CUDA") -> None:
+    """Add the overrides to an aten IMPL library. PyTorch's CPU kernels are repeatable as they are."""
+    if key == "CUDA" and not torch.backends.cuda.is_built():
+        return
+    for name in aten.OPERATORS:
+        stock = torch.library.get_kernel(f"aten::{name}", key)
+        library.impl(name, _override(name, stock), key, with_keyset=True)

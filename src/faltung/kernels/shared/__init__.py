@@ -1,0 +1,1 @@
+"""What the kernels have in common, and the small kernels of `algorithms.shared`."""

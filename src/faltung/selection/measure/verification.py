@@ -1,0 +1,156 @@
+"""Compare a result with float64 at sampled elements, which include the borders and the far end.
+
+    operands = random_operands(problem)
+    reference = Reference(problem, operands)
+    verdict = reference.check(runner(*operands), candidate)
+
+The bounds catch lost, doubled and misplaced terms. They leave room for every legitimate order and
+precision of sums, since a false alarm costs a fast candidate for good.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from faltung.algorithms.base import Candidate
+from faltung.problem import ActivationStep, Problem
+from faltung.selection.measure.operands import Operands, random_operands, terms_of
+from faltung.selection.measure.sampling import Sums, gather, sampled_bias_sums, sampled_sums
+
+__all__ = ["Operands", "Reference", "Verdict", "random_operands"]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "relu": lambda value, _: value.relu(),
+    "leaky_relu": F.leaky_relu,
+    "clipped_relu": lambda value, alpha: value.clamp(0, alpha),
+    "elu": F.elu,
+    "tanh": lambda value, _: value.tanh(),
+    "sigmoid": lambda value, _: value.sigmoid(),
+    "silu": lambda value, _: F.silu(value),
+    "gelu": lambda value, _: F.gelu(value),
+}
+# Errors allowed, as a share of a sum's scale: for plain sums, and where a transform may have been used.
+# Half types leave room for partial sums that are kept in that type.
+_TOLERANCES = {
+    torch.float64: (2.0**-36, 2.0**-30),
+    torch.float32: (2.0**-13, 2.0**-7),
+    torch.float16: (2.0**-6, 2.0**-3),
+    torch.bfloat16: (2.0**-4, 2.0**-2),
+}
+_TF32_TOLERANCES = (2.0**-7, 2.0**-4)
+_MOST_DRIFT = 2.0**-4
+_APPROXIMATE_FUNCTION = 2.0**-9  # hardware tanh, and GELU by way of it
+
+
+class Verdict(NamedTuple):
+    right: bool
+    error: float | None  # the largest sampled error over the values' root mean square; None if not finite
+    detail: str = ""  # where it is wrong
+
+
+class Reference:
+    """The right values for one set of operands: computed once, and compared with any number of results."""
+
+    def __init__(self, problem: Problem, operands: Operands) -> None:
+        self._problem, self._extras = problem, operands.extras
+        self._sums = sampled_sums(problem, operands)
+        self._bias_sums = None
+        if problem.bias_grad:
+            self._bias_sums = sampled_bias_sums(operands.first if problem.transposed else operands.second)
+        self._finish()
+
+    def check(self, result: Tensor, candidate: Candidate | None = None) -> Verdict:
+        """Also checks the bias gradient in the operands' extras. No candidate means any method at all."""
+        transforms = candidate is None or bool(
+            {"fft", "winograd"} & (candidate.attributes | candidate.unknown)
+        )
+        if result.is_floating_point() and result.amax().isnan():
+            return Verdict(False, None, "the result holds NaN, or was not all written")
+        slack = self._gain * self._sum_slack(self._sums, terms_of(self._problem), transforms) + self._slack
+        verdict = _compare(
+            "element", result, self._sums, self._expected, slack, self._extras.output_zero_point
+        )
+        if verdict.right and self._bias_sums:
+            sums, gradient = self._bias_sums, self._problem.output_gradient
+            assert self._extras.bias_grad is not None
+            slack = self._sum_slack(sums, gradient.numel // gradient.shape[1], transforms)
+            of_bias = _compare("bias gradient", self._extras.bias_grad, sums, sums.value, slack, 0)
+            return verdict if of_bias.right else of_bias
+        return verdict
+
+    def _sum_slack(self, sums: Sums, terms: int, transforms: bool) -> Tensor:
+        problem = self._problem
+        if problem.is_integer:
+            return torch.zeros_like(sums.value)
+        tolerance = (_TF32_TOLERANCES if problem.tf32 else _TOLERANCES[problem.dtype])[transforms]
+        # Tensor cores truncate as they add, so a long sum drifts in proportion to its length.
+        drift = min(terms * _working_precision(problem) / 8, _MOST_DRIFT)
+        # A transform spreads its errors over a tile, even to elements that only padding reaches.
+        floor = max(_root_mean_square(sums.scale), 2.0**-6 * transforms)
+        return (tolerance + drift) * torch.maximum(sums.scale, sums.value.abs()).clamp(min=floor)
+
+    def _finish(self) -> None:
+        """Apply the epilogue, and follow how much it can magnify and add to the sums' errors."""
+        problem, extras, where = self._problem, self._extras, self._sums.where
+        value, channels = self._sums.value, where[:, 1:2]
+        exact = problem.epilogue.bias in (None, torch.int32) and not (
+            problem.epilogue.scale or problem.epilogue.steps
+        )
+        rounding = 0.0 if exact else 16 * _working_precision(problem)
+        slack = rounding * value.abs()
+        if extras.bias is not None:
+            value = value + gather(extras.bias, channels)
+        scale = gather(extras.scale, channels) if isinstance(extras.scale, Tensor) else extras.scale
+        gain = scale.abs() if isinstance(scale, Tensor) else abs(scale)
+        value = value * scale
+        slack = slack * gain + rounding * value.abs()
+        summed = zip(extras.sums, extras.sum_scales, strict=True)
+        for step in problem.epilogue.steps:
+            if isinstance(step, ActivationStep):
+                steepest = max(1.2, abs(step.alpha) if step.name in ("leaky_relu", "elu") else 0)
+                gain, slack = gain * steepest, slack * steepest
+                if "relu" not in step.name:
+                    slack = slack + _APPROXIMATE_FUNCTION * (value.abs().clamp(max=4) + steepest)
+                value = _ACTIVATIONS[step.name](value, step.alpha)
+            else:
+                tensor, factor = next(summed)
+                value = value + factor * gather(tensor, where)
+            slack = slack + rounding * value.abs()
+        self._expected, self._gain, self._slack = value, gain, slack
+
+
+def _compare(
+    what: str, result: Tensor, sums: Sums, expected: Tensor, slack: Tensor, zero_point: int
+) -> Verdict:
+    actual = gather(result, sums.where)
+    if result.is_floating_point():
+        info = torch.finfo(result.dtype)
+        slack = slack + info.eps * (expected.abs() + info.tiny)
+        bounds = [expected - slack, expected, expected + slack]
+        least, most = info.min, info.max
+    else:
+        bounds = [value.round() + zero_point for value in (expected - slack, expected, expected + slack)]
+        least, most = torch.iinfo(result.dtype).min, torch.iinfo(result.dtype).max
+    # Clamping saturates integers, and lets a float overflow where the right value does.
+    low, expected, high, actual = (value.clamp(least, most) for value in (*bounds, actual))
+    error = float((actual - expected).abs().max()) / (_root_mean_square(expected) or 1.0)
+    wrong = (~((low <= actual) & (actual <= high))).nonzero()
+    detail = ""
+    if len(wrong):
+        at = int(wrong[0])
+        detail = f"{what} {sums.where[at].tolist()} is {float(actual[at]):.6g}, not {float(expected[at]):.6g}"
+    return Verdict(not detail, error if math.isfinite(error) else None, detail)
+
+
+def _working_precision(problem: Problem) -> float:
+    return torch.finfo(torch.float64 if problem.dtype == torch.float64 else torch.float32).eps
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())

@@ -1,0 +1,219 @@
+"""List, export, import and clear the store, and read the plan file that a policy names."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from faltung.devices import describe
+from faltung.errors import PlanFileError
+from faltung.policy import Policy
+from faltung.problem import Device, Problem
+from faltung.selection import ranking, shapes
+from faltung.selection.failures import log
+from faltung.selection.listing import Listing
+from faltung.selection.store import folder
+from faltung.selection.store.encoding import FORMAT, MALFORMED, decode_record, digest, encode_record, typed
+from faltung.selection.store.environment import (
+    SOURCE,
+    THREADS,
+    Environment,
+    differences,
+    environment_of,
+    source_hash,
+)
+from faltung.selection.store.folder import Store
+from faltung.selection.store.records import Entry, Record
+from faltung.selection.text import describe_pass, describe_problem
+
+_MARK = "faltung_plans"
+_LARGEST_FILE = 2**28
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    record: Record
+    choice: str | None  # None if the policy refuses every candidate on record
+
+    @property
+    def problem(self) -> Problem:
+        return self.record.problem
+
+    @property
+    def entry(self) -> Entry | None:
+        return self.record.entries.get(self.choice or "")
+
+    @property
+    def is_current(self) -> bool:
+        """Whether it was made on a device like one here, with the versions that are installed."""
+        environment = self.record.environment
+        return environment.get(SOURCE) == source_hash() and not _foreign(environment)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problem": describe_problem(self.problem),
+            "pass": self.problem.layer_pass,
+            "device": self.record.environment["device"],
+            "choice": self.choice,
+            "time_us": self.entry.time if self.entry else None,
+            "workspace": self.entry.candidate.workspace if self.entry else None,
+            "candidates": len(self.record.entries),
+            "current": self.is_current,
+        }
+
+
+def list_plans(policy: Policy) -> list[StoredPlan]:
+    """Every record in the policy's store, with the best of its candidates that the policy admits."""
+    return [_stored_plan(record, policy) for record in Store(policy).records()]
+
+
+def export_plans(
+    path: str | os.PathLike[str], policy: Policy, problems: Iterable[Problem] | None = None
+) -> int:
+    """Write this machine's stored choices, or only those for `problems`. Returns how many."""
+    if problems is None:
+        # Of one problem's records under several thread counts, the present count's comes first and wins.
+        threads = str(torch.get_num_threads())
+        found = [plan for plan in list_plans(policy) if plan.is_current]
+        found.sort(key=lambda plan: plan.record.environment.get(THREADS, threads) != threads)
+    else:
+        found = [_stored_plan(Store(policy).load(problem), policy) for problem in dict.fromkeys(problems)]
+    listed = [{"choice": plan.choice, **encode_record(plan.record)} for plan in found if plan.choice]
+    lines = ",\n".join(map(json.dumps, listed))
+    try:
+        folder.publish(Path(path), f'{{"{_MARK}": {FORMAT}, "plans": [\n{lines}\n]}}\n')
+    except (OSError, ValueError) as error:
+        raise PlanFileError(f"{path}: can't be written: {getattr(error, 'strerror', error)}") from error
+    return len(listed)
+
+
+def import_plans(path: str | os.PathLike[str], policy: Policy) -> int:
+    """Merge a plan file into the store, where earlier measurements stay. Returns how many plans it has."""
+    found, target = _usable_plans(path), Store(policy)
+    for plan in found:
+        environment = dict(plan.record.environment)
+        if THREADS in environment:
+            environment[THREADS] = str(torch.get_num_threads())
+        if environment.get(SOURCE) != source_hash():  # another release's kernels are checked again
+            environment[SOURCE] = source_hash()
+            for entry in plan.record.entries.values():
+                entry.right = entry.error = None
+        record = target.load(plan.problem, environment)
+        record.absorb(plan.record)
+        if not target.save(record):
+            raise PlanFileError(f"{path}: can't be imported, as {target.root.parent} can't be written")
+    return len(found)
+
+
+def clear_plans(policy: Policy) -> int:
+    """Remove every record, and nothing else in the folder. Returns how many there were."""
+    target = Store(policy)
+    count = len(target.files())
+    folder.reset()
+    try:
+        if target.root.exists():
+            shutil.rmtree(target.root)
+    except OSError as error:
+        raise PlanFileError(f"{target.root}: can't be cleared: {error}") from error
+    return count
+
+
+def read_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
+    """The plans in a file, whichever machine it is for."""
+    try:
+        with open(path, "rb") as file:
+            text = file.read(_LARGEST_FILE + 1)
+        if len(text) > _LARGEST_FILE:
+            raise PlanFileError(f"{path}: a plan file has at most {_LARGEST_FILE >> 20} MiB")
+        data = json.loads(text)
+        if data[_MARK] != FORMAT:
+            raise PlanFileError(
+                f"{path}: has format {data[_MARK]!r:.20}, and this Faltung reads format {FORMAT}"
+            )
+        return [
+            StoredPlan(decode_record(plan), typed(plan["choice"], str)) for plan in typed(data["plans"], list)
+        ]
+    except OSError as error:
+        raise PlanFileError(f"{path}: can't be read: {error.strerror}") from error
+    except MALFORMED as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise PlanFileError(f"{path}: is not a plan file, or is damaged: {cause}") from error
+
+
+def pinned(problem: Problem, policy: Policy, *, nearby: bool = False, any_batch: bool = False) -> list[str]:
+    """The plan file's choice for a problem, if there is one."""
+    if not policy.plans:
+        return []
+    try:
+        status = os.stat(policy.plans)
+    except OSError as error:
+        raise PlanFileError(f"{policy.plans}: can't be read: {error.strerror}") from error
+    pins = _pins(str(policy.plans), status.st_mtime_ns, status.st_size, problem.device, any_batch)
+    if any_batch:
+        problem = shapes.batch_free(problem)
+    relatives, sizes = pins.get(shapes.family_of(problem), []), shapes.sizes_of(problem)
+    exact = [choice for relative, choice in relatives if relative == problem]
+    if exact or not nearby:
+        return exact[:1]
+    distances = [
+        (shapes.distance(sizes, shapes.sizes_of(relative)), choice) for relative, choice in relatives
+    ]
+    return [choice for distance, choice in sorted(distances)[:1] if distance <= shapes.NEARBY]
+
+
+def report_unused(candidate_id: str, problem: Problem, reason: str) -> None:
+    log.warning("the plan file's %s is not used for %s: %s", candidate_id, describe_pass(problem), reason)
+
+
+@functools.lru_cache(maxsize=16)
+def _pins(
+    path: str, _modified: int, _size: int, device: Device, any_batch: bool
+) -> dict[str, list[tuple[Problem, str]]]:
+    """A file's choices for one device, by family."""
+    found, here = _usable_plans(path), environment_of(device)
+    ours = [plan for plan in found if not differences(plan.record.environment, here)]
+    # A job on a GPU may run the odd convolution on the CPU, but the reverse is the wrong file.
+    if found and not ours and device.is_gpu:
+        raise _refusal(path, differences(found[0].record.environment, here))
+    families: dict[str, list[tuple[Problem, str]]] = {}
+    for plan in ours:
+        assert plan.choice
+        problem = replace(plan.problem, device=device)
+        problem = shapes.batch_free(problem) if any_batch and problem.kind != "wgrad" else problem
+        families.setdefault(shapes.family_of(problem), []).append((problem, plan.choice))
+    return families
+
+
+def _usable_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
+    found = read_plans(path)
+    for environment in {digest(plan.record.environment): plan.record.environment for plan in found}.values():
+        if mismatches := _foreign(environment):
+            raise _refusal(path, mismatches)
+    return found
+
+
+def _refusal(path: object, mismatches: list[str]) -> PlanFileError:
+    return PlanFileError(f"{path}: was made with {', '.join(mismatches)}; tune and export it again here")
+
+
+def _foreign(environment: Environment) -> list[str]:
+    """How an environment differs from the most similar one here."""
+    devices = [describe("cpu")]
+    if environment["type"] == "cuda":
+        if torch.cuda._is_in_bad_fork():
+            return []  # a forked worker can neither ask about a GPU nor use one
+        devices = [describe(f"cuda:{index}") for index in range(torch.cuda.device_count())] or devices
+    return min((differences(environment, environment_of(device)) for device in devices), key=len)
+
+
+def _stored_plan(record: Record, policy: Policy) -> StoredPlan:
+    entries = ranking.contenders(record, Listing(record.problem, policy), ranking.served(record))
+    return StoredPlan(record, ranking.ranked(entries, record.problem)[0].candidate.id if entries else None)
