@@ -18,7 +18,6 @@ MOVED = {
     "algorithms.parts": "algorithms.shared.parts",
     "algorithms.products": "algorithms.shared.products",
     "algorithms.staging": "algorithms.shared.staging",
-    "algorithms.tiled": "algorithms.shared.tiled",
     "algorithms.tiled.budgets": "algorithms.shared.tiled.budgets",
     "algorithms.tiled.correlations": "algorithms.shared.tiled.correlations",
     "algorithms.tiled.epilogue": "algorithms.shared.tiled.epilogue",
@@ -26,7 +25,6 @@ MOVED = {
     "algorithms.tiled.runner": "algorithms.shared.tiled.runner",
     "algorithms.windows": "algorithms.shared.windows",
     "dynamo": "compat",
-    "frontend": "api",
     "frontend.arguments": "api.arguments",
     "frontend.autograd": "api.autograd",
     "frontend.eager": "api.eager",
@@ -81,12 +79,15 @@ MOVED = {
     "selection.verification": "selection.measure.verification",
 }
 _TARGETS = {f"faltung.{old}": f"faltung.{new}" for old, new in MOVED.items()}
+_DISSOLVED_PACKAGES = ("faltung.algorithms.tiled", "faltung.frontend")
 
 
 class _Importer:
     """An old path gives the very module that the new one does."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name in _DISSOLVED_PACKAGES:
+            return ModuleSpec(name, None, is_package=True)
         new = _TARGETS.get(name)
         return None if new is None or new.startswith(f"{name}.") else ModuleSpec(name, self)  # type: ignore[arg-type]
 
@@ -98,8 +99,7 @@ class _Importer:
 
 
 def install() -> None:
-    # First, or a file under a moved package would be found there and run a second time.
-    sys.meta_path.insert(0, _Importer())
+    sys.meta_path.insert(0, _Importer())  # first, since an old folder may linger with its __pycache__
 
 
 def former_names(package: str) -> Callable[[str], Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from faltung import recording
+from faltung import compat, recording
 from faltung.problem import Device, Ints, TensorSpec
 
 
@@ -36,8 +36,7 @@ def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) ->
 
     These are Inductor's allocators: they skip the dispatcher, and deterministic mode's fill with NaN.
     """
-    guards: Any = torch._C._dynamo.guards
-    empty = guards._empty_strided_cuda if device.is_gpu else guards._empty_strided_cpu
+    empty = compat.empty_cuda if device.is_gpu else compat.empty_cpu
     thread = recording.thread
 
     def allocate_one() -> torch.Tensor:

@@ -25,7 +25,6 @@ Ints = tuple[int, ...]
 
 PASSES: tuple[Pass, ...] = ("forward", "dgrad", "wgrad")
 ALIGNMENT = 16
-ACTIVATIONS = ("relu", "leaky_relu", "clipped_relu", "elu", "tanh", "sigmoid", "silu", "gelu")
 
 # The first operand, the second operand and the result of each pass.
 ROLES: dict[Pass, tuple[Role, Role, Role]] = {

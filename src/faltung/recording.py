@@ -36,6 +36,18 @@ class Placeholder:
         return self
 
 
+class CudnnExecution(NamedTuple):
+    """A cuDNN plan, as addresses. Its step takes the workspace, and then a value for each uid from 1 on."""
+
+    plan: int
+    handle: int
+    mutex: int  # a pthread mutex, held from setting the handle's stream until the plan is queued
+    # cudnnGetStream, cudnnSetStream, and cudnnBackend's CreateDescriptor, SetAttribute, Finalize, Execute
+    # and DestroyDescriptor
+    functions: tuple[int, ...]
+    owner: object  # keeps them alive
+
+
 class Step(NamedTuple):
     action: Any  # a `launch.driver.Kernel`, or a function of the tensors' addresses
     slots: tuple[int, ...]

@@ -4,9 +4,10 @@ from unittest import mock
 import pytest
 import torch
 
+from faltung.activations import ACTIVATIONS
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.implicit_gemm import ALGORITHM, convolve, wgrad
-from faltung.problem import ACTIVATIONS, PASSES, ActivationStep, Epilogue, SumStep
+from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support.compiling import recorded_launches
 from support.harness import check_candidate, place, random_call
 from support.problems import DEVICE, GPUS, make_problem, random_problem, spec

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from faltung.activations import ACTIVATIONS
 from faltung.algorithms.base import Candidate
-from faltung.problem import ACTIVATIONS, PASSES, ActivationStep, Epilogue, SumStep, TensorSpec
+from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep, TensorSpec
 from faltung.selection.measure import sampling
 from faltung.selection.measure.operands import empty
 from faltung.selection.measure.verification import Reference, random_operands

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from faltung.problem import ACTIVATIONS, ActivationStep, Epilogue, SumStep, TensorSpec
+from faltung.activations import ACTIVATIONS
+from faltung.problem import ActivationStep, Epilogue, SumStep, TensorSpec
 from support.problems import DEVICE, LAYOUTS, random_problem, spec
 
 
@@ -29,7 +30,7 @@ def problem_with_post_ops(seed, kind, dtype, **fixed):
     steps = [
         SumStep(spec(shape, dtype, rng.choice(LAYOUTS)), scaled=rng.random() < 0.5),
         SumStep(per_channel),
-        ActivationStep(rng.choice(ACTIVATIONS), 0.5),
+        ActivationStep(rng.choice(list(ACTIVATIONS)), 0.5),
     ]
     epilogue = Epilogue(
         bias=rng.choice([None, torch.int32, torch.float32] if integer else [None, dtype]),

@@ -11,14 +11,10 @@ from faltung.api.post_ops import Activation, Sum, Tail, flat_step, is_number
 from faltung.calls.convolution import MOST_CALLS, Layer, MaybeTensor
 from faltung.calls.geometry import is_whole, make_geometry, whole
 from faltung.calls.layouts import looks_channels_last
-from faltung.calls.problems import FLOATS, default_out_dtype
+from faltung.calls.problems import default_out_dtype
+from faltung.dtypes import BYTES, FLOATS, INTEGER_RESULTS, INTEGERS, KERNEL_FLOATS
 from faltung.policy import Policy
 from faltung.problem import Ints
-
-_RANGES = {torch.int8: (-128, 127), torch.uint8: (0, 255), torch.int32: (-(2**31), 2**31 - 1)}
-_BYTES = (torch.int8, torch.uint8)
-_OUT_DTYPES = (*FLOATS, *_RANGES)
-_INTEGERS = (*_RANGES, torch.int16, torch.int64)
 
 
 def check_tensor(name: str, tensor: Any, first: MaybeTensor = None) -> None:
@@ -39,7 +35,7 @@ def autocast(first: Tensor, *others: Any) -> Sequence[Any]:
     if not torch.is_autocast_enabled(kind) or not first.is_floating_point() or first.is_meta:
         return tensors
     dtype = torch.get_autocast_dtype(kind)
-    return [t.to(dtype) if t is not None and t.dtype in FLOATS[:3] else t for t in tensors]
+    return [t.to(dtype) if t is not None and t.dtype in KERNEL_FLOATS else t for t in tensors]
 
 
 def _make_layer(first: tuple[Ints, Ints], second: tuple[Ints, Ints], policy: Any, *geometry: Any) -> Layer:
@@ -70,14 +66,14 @@ def describe_layer(first: Tensor, second: Tensor, policy: Policy | None, *geomet
 
 def _check_operands(x: Tensor, w: Tensor, bias: MaybeTensor, channels: int) -> None:
     dtype = x.dtype
-    if dtype not in FLOATS and dtype not in _BYTES:
+    if dtype not in FLOATS and dtype not in BYTES:
         raise TypeError(f"x must be float16, bfloat16, float32, float64, int8 or uint8, not {dtype}")
-    if w.dtype != dtype and not (dtype in _BYTES and w.dtype in _BYTES):
+    if w.dtype != dtype and not (dtype in BYTES and w.dtype in BYTES):
         raise TypeError(f"w is {w.dtype}, which doesn't go with x's {dtype}")
     if bias is None:
         return
-    if bias.dtype not in (torch.int32 if dtype in _BYTES else dtype, torch.float32):
-        allowed = "int32" if dtype in _BYTES else "x's dtype"
+    if bias.dtype not in (torch.int32 if dtype in BYTES else dtype, torch.float32):
+        allowed = "int32" if dtype in BYTES else "x's dtype"
         raise TypeError(f"bias must be {allowed} or float32 where x is {dtype}, not {bias.dtype}")
     if bias.shape != (channels,):
         raise ValueError(
@@ -95,7 +91,7 @@ def _per_channel(name: str, value: Any, x: Tensor, channels: int, dtype: torch.d
         raise TypeError(f"{name} must be {kind}, or a tensor or list with one a channel, not {value!r}")
     if value.dim() > 0:
         check_tensor(name, value, x)
-    if value.dtype not in _INTEGERS and not (dtype.is_floating_point and value.dtype in FLOATS):
+    if value.dtype not in INTEGERS and not (dtype.is_floating_point and value.dtype in FLOATS):
         raise TypeError(f"{name} can't be a tensor of {value.dtype}")
     if value.shape not in ((channels,), (1,), ()):
         raise ValueError(
@@ -111,7 +107,7 @@ def _zero_point(name: str, value: Any, owner: str, dtype: torch.dtype) -> int:
     value = whole(name, value)
     if value != 0 and dtype.is_floating_point:
         raise ValueError(f"{name}={value} is for integers, but {owner} is {dtype}")
-    if value != 0 and not _RANGES[dtype][0] <= value <= _RANGES[dtype][1]:
+    if value != 0 and not torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max:
         raise ValueError(f"{name}={value} is outside the range of {owner}, which is {dtype}")
     return value
 
@@ -128,7 +124,7 @@ def _weight_zero_point(value: Any, x: Tensor, w: Tensor, channels: int) -> tuple
 
 def _addend(tensor: Tensor, x: Tensor, shape: Ints) -> Tensor:
     check_tensor("Sum's tensor", tensor, x)
-    if tensor.dtype not in FLOATS and tensor.dtype not in _INTEGERS:
+    if tensor.dtype not in FLOATS and tensor.dtype not in INTEGERS:
         raise TypeError(f"Sum's tensor must hold floating-point numbers or integers, not {tensor.dtype}")
     if tensor.shape == shape:
         return tensor
@@ -164,7 +160,7 @@ def _describe_tail(
     if out_dtype is None:
         bias_dtype = None if bias is None else bias.dtype
         out_dtype = default_out_dtype(x.dtype, bias_dtype, scale is not None or len(steps) > 0)
-    elif out_dtype not in _OUT_DTYPES:
+    elif out_dtype not in FLOATS + INTEGER_RESULTS:
         raise TypeError(f"out_dtype must be a float type, int32, int8 or uint8, not {out_dtype!r}")
     scales = None
     if scale is not None and not is_number(scale):

@@ -11,7 +11,7 @@ from faltung.api.autograd import convolve, gradients
 from faltung.api.eager import conv_eagerly
 from faltung.api.post_ops import Activation, Sum
 from faltung.calls.geometry import Padding, PerAxis, whole
-from faltung.calls.problems import FLOATS
+from faltung.dtypes import FLOATS
 from faltung.policy import Policy
 
 

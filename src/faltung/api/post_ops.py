@@ -1,17 +1,14 @@
 """What follows a convolution's sums: the public steps, their flat form, and their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from faltung.problem import ACTIVATIONS
-
-_DEFAULT_ALPHAS = {"leaky_relu": 0.01, "clipped_relu": 6.0, "elu": 1.0}
+from faltung.activations import ACTIVATIONS
 
 # ("sum", its scale), or an activation's name and its alpha.
 Step = tuple[str, float]
@@ -46,11 +43,11 @@ class Activation:
     alpha: float | None = None
 
     def __post_init__(self) -> None:
-        if self.name not in ACTIVATIONS:
+        if not isinstance(self.name, str) or self.name not in ACTIVATIONS:
             raise ValueError(f"Activation's name must be one of {', '.join(ACTIVATIONS)}, not {self.name!r}")
         if self.alpha is None:
             return
-        if self.name not in _DEFAULT_ALPHAS:
+        if ACTIVATIONS[self.name].default_alpha is None:
             raise ValueError(f"{self.name} takes no alpha, but got alpha={self.alpha!r}")
         if not is_number(self.alpha):
             raise TypeError(f"{self.name}'s alpha must be a number, not {self.alpha!r}")
@@ -63,7 +60,7 @@ def flat_step(post_op: Sum | Activation) -> Step:
         return "sum", float(post_op.scale)
     if not isinstance(post_op, Activation):
         raise TypeError(f"post_ops may hold only faltung.Sum and faltung.Activation, not {post_op!r}")
-    alpha = _DEFAULT_ALPHAS.get(post_op.name, 0.0) if post_op.alpha is None else post_op.alpha
+    alpha = (ACTIVATIONS[post_op.name].default_alpha or 0.0) if post_op.alpha is None else post_op.alpha
     return post_op.name, float(alpha)
 
 
@@ -78,31 +75,6 @@ class Tail(NamedTuple):
     output_zero_point: int = 0
 
 
-class _Function(NamedTuple):
-    value: Callable[[Tensor, float], Tensor]
-    # From the output's gradient, the input, the output and alpha. Each is differentiable in turn.
-    gradient: Callable[[Tensor, Tensor, Tensor, float], Tensor]
-
-
-def _silu_gradient(gradient: Tensor, before: Tensor, after: Tensor, alpha: float) -> Tensor:
-    return gradient * (after + before.sigmoid() * (1 - after))
-
-
-_aten = torch.ops.aten
-_FUNCTIONS = {
-    "relu": _Function(lambda v, _: v.relu(), lambda g, v, out, _: _aten.threshold_backward(g, out, 0)),
-    "leaky_relu": _Function(F.leaky_relu, lambda g, v, out, a: _aten.leaky_relu_backward(g, v, a, False)),
-    "clipped_relu": _Function(
-        lambda v, a: v.clamp(0, a), lambda g, v, out, a: _aten.hardtanh_backward(g, out, 0, a)
-    ),
-    "elu": _Function(F.elu, lambda g, v, out, a: torch.where(v > 0, g, g * (out + a))),
-    "tanh": _Function(lambda v, _: v.tanh(), lambda g, v, out, _: _aten.tanh_backward(g, out)),
-    "sigmoid": _Function(lambda v, _: v.sigmoid(), lambda g, v, out, _: _aten.sigmoid_backward(g, out)),
-    "silu": _Function(lambda v, _: F.silu(v), _silu_gradient),
-    "gelu": _Function(lambda v, _: F.gelu(v), lambda g, v, out, _: _aten.gelu_backward(g, v)),
-}
-
-
 def has_activation(steps: Sequence[Step]) -> bool:
     return any(name != "sum" for name, _ in steps)
 
@@ -112,9 +84,7 @@ def output_suffices(steps: Sequence[Step]) -> bool:
     if not steps or has_activation(steps[:-1]):
         return False
     name, alpha = steps[-1]
-    if name == "clipped_relu":
-        return alpha <= 256 and alpha % 1 == 0  # else the rounded output may miss the ceiling
-    return name in ("relu", "leaky_relu", "elu", "tanh", "sigmoid") and alpha >= 0
+    return name != "sum" and ACTIVATIONS[name].output_suffices(alpha)
 
 
 def replay(value: Tensor, steps: Sequence[Step], sums: Sequence[Tensor]) -> list[Tensor]:
@@ -124,7 +94,7 @@ def replay(value: Tensor, steps: Sequence[Step], sums: Sequence[Tensor]) -> list
         if name == "sum":
             value = value.add(next(addends).to(value.dtype), alpha=number)
         else:
-            value = _FUNCTIONS[name].value(value, number)
+            value = ACTIVATIONS[name].value(value, number)
         values.append(value)
     return values
 
@@ -138,7 +108,7 @@ def step_gradients(
     for index, (name, number) in reversed(list(enumerate(steps))):
         if name != "sum":
             before, after = values[index], values[index + 1]
-            gradient = _FUNCTIONS[name].gradient(gradient.to(after.dtype), before, after, number)
+            gradient = ACTIVATIONS[name].gradient(gradient.to(after.dtype), before, after, number)
         elif next(wanted):
             of_sums.append(gradient if number == 1 else gradient * number)
         else:

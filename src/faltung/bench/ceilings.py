@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from faltung import compat
 from faltung.problem import Device, Problem
 from faltung.selection.measure.timing import time_interleaved
 
@@ -35,7 +36,7 @@ def _matrix_rate(device: Device, dtype: torch.dtype) -> float:
     side = (8192 if dtype.itemsize <= 2 else 4096) if device.is_gpu else 512
     # Zeros draw less power than real data, and so run faster.
     a, b = torch.randn(2, side, side, device=device.to_torch()).mul_(20).to(dtype)
-    multiply = torch.mm if dtype.is_floating_point else torch._int_mm
+    multiply = torch.mm if dtype.is_floating_point else compat.int_mm
     (us,) = time_interleaved([lambda: multiply(a, b.t())], device)
     return 2 * side**3 / us * 1e6
 

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from faltung import compat
 from faltung.algorithms.base import Extras
 from faltung.calls import state
 from faltung.problem import Problem
@@ -117,13 +118,11 @@ class Stock:
 @functools.cache
 def compiled_sum_relu(layer: Layer, problem: Problem) -> Callable[..., tuple[Tensor, ...]]:
     """`Stock.sum_relu` through `torch.compile`'s back end, with nothing run on the device yet."""
-    import torch._inductor
-
     stock = Stock(layer, problem)
     graph = torch.fx.symbolic_trace(lambda x, w, bias, summed: stock.sum_relu(x, w, bias, summed))
     x, w, y = (
         empty(spec, problem.device.to_torch()) for spec in (problem.first, problem.second, problem.result)
     )
     # For one small kernel, a pool of compiler processes takes longer to start than it saves.
-    compiled = torch._inductor.compile(graph, [x, w, y.new_empty(y.shape[1]), y], {"compile_threads": 1})
+    compiled = compat.inductor_compile(graph, [x, w, y.new_empty(y.shape[1]), y], {"compile_threads": 1})
     return lambda *operands: tuple(compiled(*operands))

@@ -8,7 +8,6 @@ from faltung.calls.geometry import Geometry, Padding, PerAxis, make_geometry
 from faltung.calls.layouts import looks_channels_last, stock_is_channels_last
 from faltung.problem import Device, Epilogue, Pass, Problem, TensorSpec
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 NO_EPILOGUE = Epilogue()
 
 

@@ -20,10 +20,10 @@ from faltung.calls import replay, state
 from faltung.calls.convolution import Backward, Layer, calls, plan_forward, remember
 from faltung.calls.geometry import Geometry, make_geometry
 from faltung.calls.layouts import stock_is_channels_last
-from faltung.calls.problems import FLOATS
 from faltung.calls.state import Flags, followed_flags
 from faltung.compat import hidden_from_dynamo
 from faltung.devices import describe
+from faltung.dtypes import FLOATS
 from faltung.errors import NoCandidateError
 from faltung.policy import ALGORITHMS, Policy
 from faltung.problem import ALIGNMENT, PASSES, TensorSpec

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from faltung import compat
 from faltung.launch import tensor_maps
 from faltung.launch.arguments import TensorMap
 from faltung.launch.cuda import check, library
@@ -99,7 +100,7 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
     pack = struct.Struct("<" + "".join(c + "x" * (_SLOT - struct.calcsize(c)) for c in codes)).pack_into
     config = _LaunchConfig(kernel.grid, (kernel.threads, 1, 1), kernel.shared_memory)
     config_pointer, launch_kernel = ctypes.byref(config), library().cuLaunchKernelEx
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream = compat.current_stream
 
     def address_or_number(argument: torch.Tensor | float) -> float:
         return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument

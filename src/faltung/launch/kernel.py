@@ -11,23 +11,13 @@ from typing import Any
 
 import torch
 
-from faltung import recording
+from faltung import compat, recording
+from faltung.dtypes import TRITON_TYPES
 from faltung.launch import compiler, driver
 from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
 from faltung.launch.worker import Binary, Path, Request
 from faltung.problem import ALIGNMENT, Device
 
-TRITON_TYPES = {
-    torch.float64: "fp64",
-    torch.float32: "fp32",
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.int64: "i64",
-    torch.int32: "i32",
-    torch.int16: "i16",
-    torch.int8: "i8",
-    torch.uint8: "u8",
-}
 _STRUCT_CODES = {torch.float64: "d", torch.float32: "f", torch.int32: "i"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _interpreter_lock = threading.Lock()  # the interpreter patches Triton's modules while it runs
@@ -41,7 +31,9 @@ def triton_unavailable(device: Device) -> str | None:
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "needs a GPU"
     if torch.version.hip or device.capability < (8, 0):
         return "needs an NVIDIA GPU of compute capability 8.0 or later"
-    return None
+    if reason := compat.lacking("triton"):
+        compat.warn_once(reason, "its own GPU kernels are left out")
+    return reason
 
 
 def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:

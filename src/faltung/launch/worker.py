@@ -12,6 +12,8 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
+from faltung import compat
+
 Path = tuple[int, ...]
 
 
@@ -37,9 +39,7 @@ def _optimise_for_a_gpu() -> None:
 
     Without one it packs index arithmetic into vectors, and Triton 3.6 miscompiles some of those.
     """
-    from triton._C.libtriton import ir, llvm
-
-    translate, optimise = llvm.to_module, llvm.optimize_module
+    ir, llvm, translate, optimise = compat.ir, compat.llvm, compat.to_module, compat.optimize_module
 
     def translate_with_target(module: Any, context: Any) -> Any:
         module.set_attr(
@@ -59,24 +59,21 @@ def _make_cache_keys_repeatable() -> None:
 
     The key then depends on what this process compiled earlier, and the next one compiles the kernel again.
     """
-    from triton.runtime.jit import DependenciesFinder
-
-    add_callee = DependenciesFinder._update_hash
+    add_callee = compat.update_hash
 
     def add_hashed_callee(finder: Any, callee: Any) -> None:
         _ = callee.cache_key
         add_callee(finder, callee)
 
-    DependenciesFinder._update_hash = add_hashed_callee
+    setattr(compat.DependenciesFinder, add_callee.__name__, add_hashed_callee)
 
 
 def _compile(request: Request) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.experimental.gluon._runtime import GluonASTSource
 
     kernel = getattr(importlib.import_module(request.module), request.kernel)
-    source = (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
+    source = (compat.GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
         kernel,
         dict(request.signature),
         dict(request.constants),

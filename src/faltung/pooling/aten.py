@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from faltung.calls.layouts import looks_channels_last
-from faltung.calls.problems import FLOATS
+from faltung.dtypes import FLOATS
 from faltung.pooling import passes
 from faltung.pooling.windows import Axis, Kind, Windows, adaptive, fractional, reflected, regular
 from faltung.problem import Ints

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from faltung.calls.geometry import Padding, PerAxis, padding_pairs, per_axis
 from faltung.calls.layouts import looks_channels_last
-from faltung.calls.problems import FLOATS
+from faltung.dtypes import BYTES, FLOATS
 from faltung.pooling import autograd, operators
 
 
@@ -66,7 +66,7 @@ def max_pool(
     "valid" or "same". With `return_indices`, it also returns each maximum's position among the flattened
     spatial axes, or -1 for a window that holds only padding. The gradient is the same on every run.
     """
-    _check_input(x, (*FLOATS, torch.int8, torch.uint8))
+    _check_input(x, FLOATS + BYTES)
     geometry = _geometry(x, kernel, stride, padding, dilation, ceil_mode)
     index_dtype = None
     if return_indices:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from faltung import compat
 from faltung.workloads.extras import import_extra
 from faltung.workloads.layer import Ints, Layer, merge_repeats, sizes_text
 
 _DEFAULT_BATCH = 8
 _DEFAULT_IMAGE = (3, 224, 224)
-_CONVOLUTIONS = (torch.ops.aten.convolution, torch.ops.aten._convolution)
+_CONVOLUTIONS = (torch.ops.aten.convolution, compat.stock_forward)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(compat.TorchDispatchMode):
     def __init__(self, model: str, module: torch.nn.Module) -> None:
         super().__init__()
         self.model = model

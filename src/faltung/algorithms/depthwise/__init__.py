@@ -8,20 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.depthwise.cost import clocks, copy_clocks
 from faltung.algorithms.depthwise.runners import Convolve, WeightGradient, workspace
 from faltung.algorithms.depthwise.tiling import Tile, Tiling
 from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
+from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.integers import ceil_div
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import Problem, TensorSpec
 
 LISTED = 9
 _REFINED = 20
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.uint8)
 _STRIPS = (1, 2, 4, 7, 8, 14, 16)
 _QUICK_PRODUCTS = 512  # a step with more takes seconds longer to compile, so it is a last resort
 _LIKENESS_PENALTY = 0.06  # for each listed tile of the same shape: the model is too rough to bet on one
@@ -30,7 +28,7 @@ _LIKENESS_PENALTY = 0.06  # for each listed tile of the same shape: the model is
 def _check(problem: Problem) -> None:
     if problem.group_channels != 1:
         raise Unsupported("needs one input channel a group")
-    if problem.dtype not in _DTYPES or (problem.is_integer and problem.kind == "wgrad"):
+    if problem.dtype not in KERNEL_FLOATS + BYTES or (problem.is_integer and problem.kind == "wgrad"):
         raise Unsupported(f"has no {problem.kind} kernel for {problem.dtype}")
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)

@@ -12,17 +12,15 @@ from faltung.algorithms.implicit_gemm import convolve, tiles, wgrad
 from faltung.algorithms.implicit_gemm.config import NAME, Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
 from faltung.algorithms.shared.staging import Staged, staging_bytes
+from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-INTEGERS = (torch.int8, torch.uint8)
 
 
 def _require_support(problem: Problem) -> None:
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)
-    if problem.dtype not in (FLOATS if problem.kind == "wgrad" else FLOATS + INTEGERS):
+    if problem.dtype not in (KERNEL_FLOATS if problem.kind == "wgrad" else KERNEL_FLOATS + BYTES):
         raise Unsupported(f"has no {problem.kind} kernel for {problem.dtype}")
 
 

@@ -11,6 +11,7 @@ from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.algorithms.shared.finish_pass import make_pass, pass_workspace
 from faltung.devices import allocator
+from faltung.dtypes import HALVES
 from faltung.problem import ROLES, Epilogue, Problem, TensorSpec
 
 
@@ -46,7 +47,7 @@ def finish_workspace(problem: Problem, partial_sums: bool = True, inner: Problem
 
 
 def finish_attributes(problem: Problem) -> frozenset[str]:
-    narrow = problem.dtype in (torch.float16, torch.bfloat16)
+    narrow = problem.dtype in HALVES
     computes = problem.epilogue != Epilogue() or problem.result.dtype != problem.dtype
     return frozenset({"rounds_twice"} if narrow and computes else ())
 

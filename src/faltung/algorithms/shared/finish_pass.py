@@ -7,33 +7,22 @@ cropped. A larger target is filled with zeros, and takes no epilogue.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from faltung.activations import ACTIVATIONS
 from faltung.algorithms.base import NO_EXTRAS, Extras
 from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.shared.finish_tiles import Rows, runs_kernels, slice_elements, slices
+from faltung.dtypes import TRITON_TYPES
 from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import Const, Pointer, divisor, hinted, needs_wide_offsets
-from faltung.launch.kernel import TRITON_TYPES, Launch
+from faltung.launch.kernel import Launch
 from faltung.problem import Device, Epilogue, SumStep, TensorSpec
 
 TILE = 4096  # elements of one program
-
-_ACTIVATE_IN_PLACE: dict[str, Callable[[Tensor, float], object]] = {
-    "relu": lambda value, _: value.relu_(),
-    "leaky_relu": F.leaky_relu_,
-    "clipped_relu": lambda value, alpha: value.clamp_(0, alpha),
-    "elu": F.elu_,
-    "tanh": lambda value, _: value.tanh_(),
-    "sigmoid": lambda value, _: value.sigmoid_(),
-    "silu": lambda value, _: F.silu(value, inplace=True),
-    "gelu": lambda value, _: torch.ops.aten.gelu_(value),
-}
 
 
 def _only_copies(source: TensorSpec, target: TensorSpec, epilogue: Epilogue) -> bool:
@@ -140,7 +129,7 @@ class TorchPass:
                 tensor, scale = next(sums)
                 value.add_(tensor[box].to(self._wide), alpha=scale)
             else:
-                _ACTIVATE_IN_PLACE[step.name](value, step.alpha)
+                ACTIVATIONS[step.name].in_place(value, step.alpha)
         if dtype.is_floating_point:
             return value
         limits = torch.iinfo(dtype)

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung import compat
+from faltung.dtypes import HALVES
 from faltung.problem import Device
-
-HALVES = (torch.float16, torch.bfloat16)
 
 
 class _Raised:
@@ -48,14 +48,14 @@ class _Raised:
 
 
 def _raise_float32(backend: str) -> Callable[[], None] | None:
-    former = torch._C._get_fp32_precision_getter(backend, "matmul")
+    former = compat.fp32_precision(backend, "matmul")
     if former in ("none", "ieee"):
         return None
-    set_precision = functools.partial(torch._C._set_fp32_precision_setter, backend, "matmul")
+    set_precision = functools.partial(compat.set_fp32_precision, backend, "matmul")
 
     def restore() -> None:
         set_precision("none")  # the former value may only have been inherited
-        if torch._C._get_fp32_precision_getter(backend, "matmul") != former:
+        if compat.fp32_precision(backend, "matmul") != former:
             set_precision(former)
 
     set_precision("ieee")
@@ -63,10 +63,11 @@ def _raise_float32(backend: str) -> Callable[[], None] | None:
 
 
 def _raise_float16() -> Callable[[], None] | None:
-    if not torch._C._get_cublas_allow_fp16_accumulation():
+    matmul = torch.backends.cuda.matmul
+    if not matmul.allow_fp16_accumulation:
         return None
-    torch._C._set_cublas_allow_fp16_accumulation(False)
-    return functools.partial(torch._C._set_cublas_allow_fp16_accumulation, True)
+    matmul.allow_fp16_accumulation = False
+    return functools.partial(setattr, matmul, "allow_fp16_accumulation", True)
 
 
 _FLAGS = {

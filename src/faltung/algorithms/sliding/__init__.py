@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.layout import collapsed
 from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
@@ -14,6 +12,7 @@ from faltung.algorithms.sliding import convolve, tiles, wgrad
 from faltung.algorithms.sliding.config import NAME, Config
 from faltung.algorithms.sliding.folding import folds
 from faltung.algorithms.sliding.walk import is_mappable
+from faltung.dtypes import HALVES
 from faltung.launch.arguments import needs_wide_offsets
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem
@@ -28,7 +27,7 @@ def _require_support(problem: Problem) -> None:
         raise Unsupported(reason)
     if problem.device.capability[0] != 9:
         raise Unsupported("needs a GPU of compute capability 9.0")
-    if problem.dtype not in (torch.float16, torch.bfloat16) and (problem.kind == "wgrad" or not problem.tf32):
+    if problem.dtype not in HALVES and (problem.kind == "wgrad" or not problem.tf32):
         raise Unsupported("takes float16 and bfloat16, and TF32 in all but the weight gradient")
     if max(problem.stride) > (1 if problem.kind == "dgrad" else _LONGEST_STRIDE):
         raise Unsupported(f"takes strides up to {_LONGEST_STRIDE}, and in the input gradient only 1")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from faltung import compat
 from faltung.problem import Device
 
 Function = Callable[[], object]
@@ -152,7 +153,7 @@ def _sample_on_gpu(rivals: Sequence[_Rival]) -> None:
         lead = rival.host * rival.calls + _LEAD_MARGIN
         for _ in range(_ATTEMPTS):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            torch.cuda._sleep(int(min(lead, _LONGEST_LEAD) * _CYCLES_PER_MICROSECOND))
+            compat.spin_gpu(int(min(lead, _LONGEST_LEAD) * _CYCLES_PER_MICROSECOND))
             start.record(stream)
             host = rival.run_batch()
             end.record(stream)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from faltung import algorithms
+from faltung import algorithms, compat
 from faltung.algorithms.base import Candidate, Runner
 from faltung.problem import Device, Problem
 from faltung.selection.failures import is_out_of_memory, raise_device_fault, wait_for
@@ -37,7 +37,7 @@ def running_on(device: Device) -> Iterator[None]:
     with (
         torch.cuda.device(device.index if device.is_gpu else -1),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        compat.no_autocast(),
     ):
         yield
 

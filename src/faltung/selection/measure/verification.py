@@ -11,13 +11,12 @@ precision of sums, since a false alarm costs a fast candidate for good.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from faltung.activations import ACTIVATIONS
 from faltung.algorithms.base import Candidate
 from faltung.problem import ActivationStep, Problem
 from faltung.selection.measure.operands import Operands, random_operands, terms_of
@@ -25,16 +24,6 @@ from faltung.selection.measure.sampling import Sums, gather, sampled_bias_sums, 
 
 __all__ = ["Operands", "Reference", "Verdict", "random_operands"]
 
-_ACTIVATIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
-    "relu": lambda value, _: value.relu(),
-    "leaky_relu": F.leaky_relu,
-    "clipped_relu": lambda value, alpha: value.clamp(0, alpha),
-    "elu": F.elu,
-    "tanh": lambda value, _: value.tanh(),
-    "sigmoid": lambda value, _: value.sigmoid(),
-    "silu": lambda value, _: F.silu(value),
-    "gelu": lambda value, _: F.gelu(value),
-}
 # Errors allowed, as a share of a sum's scale: for plain sums, and where a transform may have been used.
 # Half types leave room for partial sums that are kept in that type.
 _TOLERANCES = {
@@ -117,7 +106,7 @@ class Reference:
                 gain, slack = gain * steepest, slack * steepest
                 if "relu" not in step.name:
                     slack = slack + _APPROXIMATE_FUNCTION * (value.abs().clamp(max=4) + steepest)
-                value = _ACTIVATIONS[step.name](value, step.alpha)
+                value = ACTIVATIONS[step.name].value(value, step.alpha)
             else:
                 tensor, factor = next(summed)
                 value = value + factor * gather(tensor, where)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from faltung import compat
 from faltung.devices import describe
 from faltung.errors import PlanFileError
 from faltung.policy import Policy
@@ -208,7 +209,7 @@ def _foreign(environment: Environment) -> list[str]:
     """How an environment differs from the most similar one here."""
     devices = [describe("cpu")]
     if environment["type"] == "cuda":
-        if torch.cuda._is_in_bad_fork():
+        if compat.in_bad_fork():
             return []  # a forked worker can neither ask about a GPU nor use one
         devices = [describe(f"cuda:{index}") for index in range(torch.cuda.device_count())] or devices
     return min((differences(environment, environment_of(device)) for device in devices), key=len)
