@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from faltung.api.functions import conv_weight_grad as conv_weight_grad
     from faltung.api.post_ops import Activation as Activation
     from faltung.api.post_ops import Sum as Sum
+    from faltung.calls.state import enabled_policy as enabled_policy
     from faltung.errors import FaltungError as FaltungError
     from faltung.errors import NoCandidateError as NoCandidateError
     from faltung.errors import PlanFileError as PlanFileError
@@ -40,6 +41,7 @@ _MODULES = {
     "disable": "hooks.switch",
     "enable": "hooks.switch",
     "enabled": "hooks.switch",
+    "enabled_policy": "calls.state",
     "explain": "api.explaining",
     "max_pool": "pooling.functions",
     "stats": "selection",

@@ -33,7 +33,7 @@ ATTRIBUTES = (
     "rounds_twice",
     "spreads_nan",
 )
-SEARCH_MODES = ("heuristic", "measure", "exhaustive", "stored")
+SEARCH_MODES = ("heuristic", "measure", "background", "exhaustive", "stored")
 
 _PASSES = ("forward", "dgrad", "wgrad")
 _UNITS = {"": 1, "b": 1} | {
@@ -54,7 +54,7 @@ class Policy:
         workspace_limit: Bytes, or text such as "64MiB": the most that a call requests beyond its outputs.
         deterministic: Give the same bits on every run. None follows PyTorch's switches.
         batch_invariant: A sample's output and input gradient don't depend on its batch. Sets `deterministic`.
-        search: "heuristic", "measure", "exhaustive" or "stored".
+        search: "heuristic", "measure", "background", "exhaustive" or "stored".
         tune_budget: Seconds that a process may spend timing, after which the rules decide. None is no limit.
         allow: Algorithm names, candidate ids or attributes, of which a candidate must match one.
         deny: The same, of which it must match none.

@@ -13,7 +13,7 @@ import torch
 
 from faltung import compat, recording
 from faltung.dtypes import TRITON_TYPES
-from faltung.launch import compiler, driver
+from faltung.launch import compiler, driver, limits
 from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
 from faltung.launch.worker import Binary, Path, Request
 from faltung.problem import ALIGNMENT, Device
@@ -119,11 +119,8 @@ class Launch:
 
     def binary(self) -> Binary:
         binary = compiler.binary(self.request)
-        if binary.shared_memory > self._device.shared_memory:
-            raise compiler.CompileError(
-                f"{binary.name} needs {binary.shared_memory} bytes of shared memory; "
-                f"the device has {self._device.shared_memory}"
-            )
+        if reason := limits.misfit(binary, self._device, self._grid, self._parameters):
+            raise compiler.CompileError(f"{binary.name} {reason}")
         return binary
 
     def __call__(self, *values: torch.Tensor | float) -> None:
