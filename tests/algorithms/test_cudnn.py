@@ -1,3 +1,4 @@
+import contextvars
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -5,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from faltung.algorithms.cudnn import ALGORITHM
+from faltung.algorithms.cudnn import ALGORITHM, handles, may_compile, plans
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support.harness import assert_right, check_candidate, random_call
 from support.problems import make_problem
@@ -99,9 +100,66 @@ def test_threads_call_one_runner_on_their_own_streams():
             call = random_call(problem, seed)
             assert_right(problem, candidate, *call, runner(*call))
 
-    for _ in range(2):  # the second round takes over the first one's handles
+    for _ in range(2):  # each round has new threads
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(run, range(6)))
+
+
+def deterministic_runner(problem):
+    candidates = ALGORITHM.candidates(problem, None)
+    candidate = next(each for each in candidates if "deterministic" in each.attributes)
+    return candidate, ALGORITHM.build(problem, candidate)
+
+
+@pytest.mark.parametrize("kind", PASSES)
+def test_threads_share_one_plan_and_get_the_same_bits(kind):
+    problem = layer(kind)
+    _, runner = deterministic_runner(problem)
+    calls = [random_call(problem, seed) for seed in range(4)]
+    expected = [runner(*call) for call in calls]
+    torch.cuda.synchronize()
+    built, executors = plans._build.cache_info().misses, dict(handles.executors)
+
+    def run(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [runner(*calls[number]) for _ in range(100)]
+            return all(torch.equal(result, expected[number]) for result in results)
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(run, range(4)))
+    assert (plans._build.cache_info().misses, handles.executors) == (built, executors)
+
+
+def test_a_thread_whose_first_use_of_cuda_is_cudnn_builds_and_runs():
+    problem = layer(size=(15, 17))
+    call = random_call(problem)
+    with ThreadPoolExecutor(1) as pool:
+        candidate, runner = pool.submit(deterministic_runner, problem).result()
+    result = runner(*call)
+    assert_right(problem, candidate, *call, result)
+    again = torch.zeros_like(result)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(runner.write, *call[:2], again, call[2]).result()
+    assert torch.equal(again, result)
+
+
+@pytest.mark.parametrize("problem_of", [layer, lambda: with_residual(layer()), lambda: layer("wgrad")])
+def test_an_id_rebuilds_to_the_same_bits(problem_of):
+    problem = problem_of()
+    candidate, runner = deterministic_runner(problem)
+    call = random_call(problem)
+    plans._build.cache_clear()
+    assert ALGORITHM.candidate(problem, candidate.id) == candidate
+    assert torch.equal(ALGORITHM.build(problem, candidate)(*call), runner(*call))
+
+
+def test_a_fused_layer_is_served_without_the_compiler():
+    problem = layer(epilogue=Epilogue(BF16, "tensor", (ActivationStep("silu"),)))
+    context = contextvars.copy_context()
+    context.run(may_compile.set, False)
+    for candidate in context.run(first_candidates, problem, 2):
+        assert "fused" not in candidate.id
+        check_candidate(problem, candidate)
 
 
 def test_a_cuda_graph_captures_a_staged_call():

@@ -1,72 +1,31 @@
 """cuDNN lists and builds plans from a description of a GPU, so these tests need none."""
 
-import contextlib
-import itertools
-import json
-import threading
+import contextvars
 from dataclasses import replace
 
 import pytest
 import torch
 
 from faltung.algorithms.base import Unsupported
-from faltung.algorithms.cudnn import ALGORITHM, library, plans
+from faltung.algorithms.cudnn import ALGORITHM, may_compile, plans
 from faltung.algorithms.cudnn import candidate as candidate_module
 from faltung.algorithms.cudnn.candidate import parse_id
-from faltung.algorithms.cudnn.graph import operation_graph, padding_after
-from faltung.algorithms.cudnn.plans import PlanName
+from faltung.algorithms.cudnn.constants import Attr, BehaviorNote, HeurMode, Kind, NumericalNote
+from faltung.algorithms.cudnn.graph import padding_after
 from faltung.algorithms.cudnn.variants import Variant, variants
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
-from support.problems import GPUS, make_problem
+from support.cudnn_model import forget, layer, listed, modelled
+from support.problems import make_problem
 
 pytestmark = pytest.mark.host
-cudnn = pytest.importorskip("cudnn")
 
 BF16 = torch.bfloat16
-H100 = {
-    "deviceName": "NVIDIA H100 80GB HBM3",
-    "deviceVer": 900,
-    "driverVer": 13000,
-    "cudaDeviceId": 0,
-    "pciDeviceId": 0,
-    "isTccDriver": 0,
-    "supportCoopLaunch": 1,
-    "multiProcessorCount": 132,
-    "warpSize": 32,
-    "maxCtasPerSM": 32,
-    "maxThreadsPerBlock": 1024,
-    "maxThreadsPerSM": 2048,
-    "maxRegistersPerSM": 65536,
-    "regsPerBlock": 65536,
-    "maxSharedMemoryPerBlock": 49152,
-    "maxSharedMemoryPerBlockOptin": 232448,
-    "reservedSharedMemoryPerBlock": 1024,
-    "totalGlobalMem": 80 * 2**30,
-    "l2CacheSize": 50 * 2**20,
-    "smClockRateKHz": 1980000,
-    "memClockRateKHz": 2619000,
-    "maxGridSize": [2**31 - 1, 65535, 65535],
-    "maxBlockSize": [1024, 1024, 64],
-}
 
 
 @pytest.fixture(autouse=True)
-def target(monkeypatch):
-    if not torch.backends.cudnn.is_available():
-        pytest.skip("this PyTorch has no cuDNN")
-    keywords = {"device_property": cudnn.create_device_properties(json.dumps(H100))}
-    monkeypatch.setattr(library, "on_device", lambda _: contextlib.nullcontext(keywords))
-    monkeypatch.setattr(plans, "_thread", threading.local())
-    return keywords
-
-
-def layer(kind="forward", size=(56, 56), kernel=3, **fields):
-    defaults = {"batch": 32, "channels": 64, "filters": 64, "dtype": BF16, "padding": kernel // 2}
-    return make_problem(kind, size, kernel, device=GPUS["sm_90"], **defaults | fields)
-
-
-def listed(problem, limit=None, count=None):
-    return list(itertools.islice(ALGORITHM.candidates(problem, limit), count))
+def cudnn():
+    with modelled() as model:
+        yield model
 
 
 def variant_of(candidate):
@@ -86,23 +45,48 @@ def with_residual(problem):
         {"size": (8, 8, 8), "channels": 45, "stride": 2, "padding_after": 2, "flip": True},
     ],
 )
-def test_every_id_rebuilds_with_nothing_cached(kind, fields, monkeypatch):
+def test_every_id_rebuilds_with_nothing_cached(kind, fields):
     even = {"padding_after": None} if kind == "wgrad" else {}  # cuDNN gets no uneven weight gradient
     problem = layer(kind, **fields | even)
     candidates = listed(problem)
     assert len({candidate.id for candidate in candidates}) == len(candidates) > 3
     for candidate in candidates[:: len(candidates) // 8 + 1]:
-        monkeypatch.setattr(plans, "_thread", threading.local())
+        forget()
         assert ALGORITHM.candidate(problem, candidate.id) == candidate
 
 
-def test_knob_numbers_are_cudnns(target):
+def test_a_plan_is_built_with_the_engine_and_knobs_of_its_name(cudnn):
     problem = layer("wgrad")
-    known = plans.Plans(problem)
-    names = [n for n in known.listed("A") if all(knob in plans._SETTABLE_KNOBS for knob, _ in n.knobs)]
-    assert names
+    names = [parse_id(candidate.id)[1] for candidate in listed(problem) if variant_of(candidate) == Variant()]
+    assert any(name.knobs for name in names)
     for name in names:
-        assert PlanName.parse(known._graph_of(name, target).get_plan_name_at_index(0)) == name
+        plan = plans.execution_plan(problem, name).descriptor
+        (config,) = cudnn.attributes[plan.address][Attr.EXECUTION_PLAN_ENGINE_CONFIG]
+        (engine,) = cudnn.attributes[config][Attr.ENGINECFG_ENGINE]
+        choices = [
+            cudnn.attributes[choice] for choice in cudnn.attributes[config][Attr.ENGINECFG_KNOB_CHOICES]
+        ]
+        knobs = tuple((*c[Attr.KNOB_CHOICE_KNOB_TYPE], *c[Attr.KNOB_CHOICE_KNOB_VALUE]) for c in choices)
+        assert (*cudnn.attributes[engine][Attr.ENGINE_GLOBAL_INDEX], knobs) == name
+
+
+@pytest.mark.parametrize("fields", [{}, {"bias": True}, {"layout": "first", "dtype": torch.float32}])
+def test_a_new_size_builds_one_graph_and_one_plan_and_asks_no_heuristic(cudnn, fields):
+    chosen = listed(layer(**fields), count=1)[0].id
+    cudnn.finalized.clear()
+    problem = layer(size=(57, 59), **fields)
+    ALGORITHM.build(problem, ALGORITHM.candidate(problem, chosen))
+    kinds = Kind.OPERATIONGRAPH, Kind.ENGINE, Kind.EXECUTION_PLAN, Kind.ENGINEHEUR
+    assert [cudnn.finalized[kind] for kind in kinds] == [1, 1, 1, 0]
+
+
+def test_old_plans_are_destroyed_unless_a_runner_holds_them(cudnn):
+    candidate = listed(layer(), count=1)[0]
+    runner = ALGORITHM.build(layer(), candidate)
+    for size in range(60, 70 + plans.KEPT_PLANS):
+        ALGORITHM.candidate(layer(size=(size, 56)), candidate.id)
+    assert list(cudnn.kinds.values()).count(Kind.EXECUTION_PLAN) == plans.KEPT_PLANS + 1
+    assert cudnn.kinds[runner.plan.descriptor.address] == Kind.EXECUTION_PLAN
 
 
 @pytest.mark.parametrize(
@@ -150,13 +134,53 @@ def test_a_fused_activation_is_listed_only_if_it_keeps_nan(keeps_nan, monkeypatc
     assert ("rounds_twice" in first.attributes) != keeps_nan
 
 
-def test_a_graph_takes_one_pointer_for_each_value_of_a_call(target):
-    problem = layer(size=(50,), dtype=torch.int8)
-    steps = (SumStep(problem.y, scaled=True), ActivationStep("clipped_relu", 6.0))
-    graph = operation_graph(replace(problem, epilogue=Epilogue(torch.float32, "tensor", steps)), target)
-    tensors = [graph.query_tensor_attributes_of_uid(uid) for uid in range(4, 8)]
-    assert [tensor.get_is_pass_by_value() for tensor in tensors] == [False, True, False, True]
-    assert [tensor.get_dim()[:2] for tensor in tensors] == [[1, 64], [1, 1], [32, 64], [1, 1]]
+@pytest.mark.parametrize("attribute", [Attr.ENGINE_NUMERICAL_NOTE, Attr.ENGINE_BEHAVIOR_NOTE])
+def test_notes_fail_closed(cudnn, attribute):
+    candidate = listed(layer(), count=1)[0]
+    assert "deterministic" in candidate.attributes
+    forget()
+    cudnn.extra_notes[attribute] = 40
+    assert ALGORITHM.candidate(layer(), candidate.id).attributes == candidate.attributes - {"deterministic"}
+    forget()
+    cudnn.extra_notes[attribute] = None
+    with pytest.raises(Unsupported, match="NOT_SUPPORTED"):
+        ALGORITHM.candidate(layer(), candidate.id)
+    with pytest.raises(Unsupported, match="NOT_SUPPORTED"):
+        listed(layer())
+
+
+@pytest.mark.parametrize(
+    "note", [NumericalNote.DOWN_CONVERT_INPUTS, NumericalNote.REDUCED_PRECISION_REDUCTION]
+)
+def test_a_lossy_engine_is_refused_before_it_is_built(cudnn, note):
+    cudnn.extra_notes[Attr.ENGINE_NUMERICAL_NOTE] = note
+    with pytest.raises(Unsupported, match="lowers the precision"):
+        listed(layer())
+    assert not cudnn.finalized[Kind.EXECUTION_PLAN]
+
+
+def test_a_plan_that_compiles_is_left_out_only_while_compiling_is_forbidden(cudnn):
+    cudnn.extra_notes[Attr.ENGINE_BEHAVIOR_NOTE] = BehaviorNote.RUNTIME_COMPILATION
+    name = next(iter(plans.suggested_plans(layer(), HeurMode.A)))
+
+    def assert_left_out():
+        may_compile.set(False)
+        built = cudnn.finalized[Kind.EXECUTION_PLAN]
+        with pytest.raises(Unsupported, match="no plan"):
+            listed(layer())
+        with pytest.raises(Unsupported, match="compiler"):
+            ALGORITHM.candidate(layer(), f"cudnn:{name}")
+        assert cudnn.finalized[Kind.EXECUTION_PLAN] == built
+
+    contextvars.copy_context().run(assert_left_out)
+    assert listed(layer(), count=1) == [ALGORITHM.candidate(layer(), f"cudnn:{name}")]
+    contextvars.copy_context().run(assert_left_out)
+
+
+def test_precompiled_plans_are_listed_while_compiling_is_forbidden():
+    context = contextvars.copy_context()
+    context.run(may_compile.set, False)
+    assert context.run(listed, layer(), count=4) == listed(layer(), count=4)
 
 
 def test_a_limit_of_zero_drops_the_bias_gradients_partial_sums():

@@ -1,4 +1,4 @@
-"""Individual cuDNN plans, through NVIDIA's front end and the cuDNN that PyTorch brought."""
+"""Individual cuDNN plans, through the C interface of the cuDNN that PyTorch brought."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from faltung.algorithms.base import Candidate, Runner
 from faltung.algorithms.cudnn import library
 from faltung.algorithms.cudnn.candidate import make_candidate, parse_id
-from faltung.algorithms.cudnn.listing import Listing
+from faltung.algorithms.cudnn.library import may_compile
+from faltung.algorithms.cudnn.listing import PlanOffers
 from faltung.algorithms.cudnn.runner import PlanRunner
 from faltung.algorithms.shared.finish import Finished
 from faltung.algorithms.shared.staging import Staged
 from faltung.problem import Problem
+
+__all__ = ["ALGORITHM", "may_compile"]
 
 
 class Cudnn:
@@ -19,7 +22,7 @@ class Cudnn:
 
     def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
         library.require(problem.device)
-        return iter(Listing(problem, limit))
+        return iter(PlanOffers(problem, limit))
 
     def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
         library.require(problem.device)

@@ -1,13 +1,12 @@
-"""cuDNN's front end, and a handle for each thread and device."""
+"""The C functions of the cuDNN that PyTorch has loaded. They are looked up on first use."""
 
 from __future__ import annotations
 
-import contextlib
+import contextvars
+import ctypes
 import functools
-import threading
-import weakref
-from collections import defaultdict
-from collections.abc import Iterator
+import os
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import torch
@@ -15,80 +14,72 @@ import torch
 from faltung.algorithms.base import Unsupported
 from faltung.problem import Device
 
-_thread = threading.local()
-# Destroying a handle waits for the device, so those of threads that have ended are used again.
-_spare_handles: defaultdict[int, list[int]] = defaultdict(list)
+# While it is False, plans that run cuDNN's compiler are neither listed nor built.
+may_compile: contextvars.ContextVar[bool] = contextvars.ContextVar("may_compile", default=True)
+
+_MESSAGE_BYTES = 240  # cuDNN's own can run to pages
+
+
+class CudnnError(RuntimeError):
+    pass
+
+
+class Library:
+    def __init__(self, shared_object: Any) -> None:
+        def bind(name: str, *arguments: Any, result: Any = c_int, slow: bool = False) -> Any:
+            # Only slow functions release the GIL, since a busy thread may keep it for milliseconds.
+            prototype = (ctypes.CFUNCTYPE if slow else ctypes.PYFUNCTYPE)(result, *arguments)
+            return ctypes.cast(getattr(shared_object, name), prototype)
+
+        attribute = c_void_p, c_int, c_int, c_int64  # descriptor, name, type and count
+        self.version: int = bind("cudnnGetVersion", result=c_size_t)()
+        self._status_name = bind("cudnnGetErrorString", c_int, result=c_char_p)
+        self._last_error = bind("cudnnGetLastErrorString", c_void_p, c_size_t, result=None)
+        self.create_handle = bind("cudnnCreate", c_void_p, slow=True)
+        self.get_stream = bind("cudnnGetStream", c_void_p, c_void_p)
+        self.set_stream = bind("cudnnSetStream", c_void_p, c_void_p, slow=True)
+        self.create = bind("cudnnBackendCreateDescriptor", c_int, c_void_p)
+        self.set = bind("cudnnBackendSetAttribute", *attribute, c_void_p)
+        self.get = bind("cudnnBackendGetAttribute", *attribute, c_void_p, c_void_p)
+        self.finalize = bind("cudnnBackendFinalize", c_void_p, slow=True)
+        self.execute = bind("cudnnBackendExecute", c_void_p, c_void_p, c_void_p, slow=True)
+        self.destroy = bind("cudnnBackendDestroyDescriptor", c_void_p)
+        replayed = self.get_stream, self.set_stream, self.create, self.set, self.finalize, self.execute
+        # For `recording.CudnnExecution`.
+        self.addresses = tuple(ctypes.cast(each, c_void_p).value or 0 for each in (*replayed, self.destroy))
+
+    def last_error(self) -> str:
+        message = ctypes.create_string_buffer(_MESSAGE_BYTES)
+        self._last_error(message, len(message))
+        return " ".join(message.value.decode(errors="replace").split())
+
+    def error(self, status: int) -> CudnnError:
+        return CudnnError(f"{self._status_name(status).decode()} {self.last_error()}".strip())
+
+
+def _shared_object() -> Any:
+    # Loading a copy that PyTorch doesn't use would mix two releases' sublibraries.
+    return ctypes.CDLL("libcudnn.so.9", os.RTLD_NOLOAD)
 
 
 @functools.cache
-def _why_unavailable() -> str | None:
+def _library_or_reason() -> Library | str:
     try:
-        import cudnn
-    except (ImportError, OSError) as error:
-        return f"nvidia-cudnn-frontend can't be imported: {error}"
-    if torch.version.hip or not torch.backends.cudnn.is_available():
-        return "this PyTorch has no cuDNN"
-    try:
-        theirs, ours = torch.backends.cudnn.version(), cudnn.backend_version()
-    except RuntimeError as error:
-        return f"cuDNN can't be loaded: {error}"
-    return None if ours == theirs else f"the front end loaded cuDNN {ours}, but PyTorch uses {theirs}"
+        library, pytorchs = Library(_shared_object()), torch.backends.cudnn.version()
+    except (AttributeError, OSError, RuntimeError) as error:
+        return f"needs a PyTorch for Linux that loads cuDNN 9 as a shared library ({error})"
+    if library.version != pytorchs:
+        return f"found cuDNN {library.version}, but PyTorch uses {pytorchs}"
+    return library
+
+
+def load() -> Library:
+    if isinstance(found := _library_or_reason(), str):
+        raise Unsupported(found)
+    return found
 
 
 def require(device: Device) -> None:
-    if reason := (_why_unavailable() if device.is_gpu else "needs a GPU"):
-        raise Unsupported(reason)
-
-
-@contextlib.contextmanager
-def refusals() -> Iterator[None]:
-    """Turn the front end's errors, which can run to pages, into a short reason."""
-    import cudnn
-
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError) as error:
-        raise Unsupported(f"cuDNN: {' '.join(str(error).split())[:240]}") from error
-
-
-class Lease:
-    """One thread's handle for one device."""
-
-    def __init__(self, index: int) -> None:
-        import cudnn
-
-        torch.cuda.set_device(index)  # a new thread has no current context before this
-        try:
-            self.handle: int = _spare_handles[index].pop()
-        except IndexError:
-            if torch.cuda.is_current_stream_capturing():
-                raise Unsupported("cuDNN can't start during CUDA graph capture: warm up first") from None
-            self.handle = cudnn.create_handle()
-        weakref.finalize(self, _spare_handles[index].append, self.handle)
-        self.stream: int | None = None
-
-    def use_stream(self, stream: int) -> None:
-        """It takes nearly as long as a launch, so callers first look whether the stream has changed."""
-        import cudnn
-
-        cudnn.set_stream(self.handle, stream)
-        self.stream = stream
-
-
-def lease(device: Device) -> Lease:
-    index, leases = device.index or 0, _thread.__dict__.setdefault("leases", {})
-    if index not in leases:
-        with torch.cuda.device(index):
-            leases[index] = Lease(index)
-    return leases[index]
-
-
-@contextlib.contextmanager
-def on_device(device: Device) -> Iterator[dict[str, Any]]:
-    """Make a device current, and give the keywords that tie a graph to it and to this thread."""
-    index, leased = device.index or 0, lease(device)
-    with torch.cuda.device(index):
-        leased.use_stream(torch._C._cuda_getCurrentRawStream(index))  # its last one may be gone
-        yield {"handle": leased.handle}
+    if not device.is_gpu:
+        raise Unsupported("needs a GPU")
+    load()

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 
 from faltung.algorithms.base import Candidate, Unsupported
 from faltung.algorithms.cudnn.candidate import make_candidate
-from faltung.algorithms.cudnn.plans import HEURISTICS, PlanName, plans_of
+from faltung.algorithms.cudnn.constants import HeurMode
+from faltung.algorithms.cudnn.library import may_compile
+from faltung.algorithms.cudnn.plans import HEURISTICS, PlanName, suggested_plans
 from faltung.algorithms.cudnn.variants import Variant, is_matrix_product, uses_tensor_cores, variants
 from faltung.problem import Problem
 
@@ -27,7 +29,7 @@ def interleaved(streams: list[Iterator[Candidate]]) -> Iterator[Candidate]:
             streams.remove(stream)
 
 
-class Listing:
+class PlanOffers:
     def __init__(self, problem: Problem, limit: int | None) -> None:
         self._problem, self._limit = problem, limit
         self._variants = variants(problem)
@@ -67,13 +69,13 @@ class Listing:
             self._offered.add((variant, name))
             yield candidate
 
-    def _names(self, variant: Variant, heuristic: str) -> list[tuple[PlanName, bool]]:
+    def _names(self, variant: Variant, heuristic: HeurMode) -> list[tuple[PlanName, bool]]:
         try:
-            listed = plans_of(self._variants[variant]).listed(heuristic)
+            suggested = suggested_plans(self._variants[variant], heuristic)
         except Unsupported as error:
             self._reason = str(error)
             return []
-        return [(name, plan.compiles) for name, plan in listed.items()]
+        return [(name, compiles) for name, compiles in suggested.items() if may_compile.get() or not compiles]
 
     def _build(self, variant: Variant, name: PlanName, compiles: bool) -> Candidate | None:
         if (variant, name) in self._offered or (compiles and self._compiled >= MOST_COMPILED):

@@ -1,64 +1,32 @@
-"""A problem's cuDNN plans by name: listed by the heuristics, or rebuilt from an engine and its knobs."""
+"""A problem's execution plans: named by the heuristics, and built from an engine and its knobs."""
 
 from __future__ import annotations
 
 import functools
 import re
-import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from faltung.algorithms.base import Unsupported
-from faltung.algorithms.cudnn import library
+from faltung.algorithms.cudnn import errata, handles, library
+from faltung.algorithms.cudnn.backend import Descriptor
+from faltung.algorithms.cudnn.constants import Attr, BehaviorNote, HeurMode, Kind, NumericalNote, Type
 from faltung.algorithms.cudnn.graph import has_uneven_padding, operation_graph
 from faltung.problem import Problem
 
-HEURISTICS = ("A", "FALLBACK")
-KEPT_PROBLEMS = 256  # by each thread
-
-# Plan names number their knobs as cudnn_graph.h does; `cudnn.knob_type` has other numbers, and lacks the
-# deprecated knobs that many engines still use.
-_SETTABLE_KNOBS = {
-    1: "SWIZZLE",
-    2: "TILE_SIZE",
-    4: "EDGE",
-    11: "MULTIPLY",
-    12: "SPLIT_K_BUF",
-    13: "TILEK",
-    14: "STAGES",
-    15: "REDUCTION_MODE",
-    17: "SPLIT_K_SLC",
-    18: "IDX_MODE",
-    23: "SPECFILT",
-    24: "KERNEL_CFG",
-    25: "WORKSPACE",
-    27: "TILE_CGA_M",
-    28: "TILE_CGA_N",
-    29: "BLOCK_SIZE",
-    30: "OCCUPANCY",
-    31: "ARRAY_SIZE_PER_THREAD",
-    33: "SPLIT_COLS",
-    34: "TILE_ROWS",
-    35: "TILE_COLS",
-    36: "LOAD_SIZE",
-    37: "CTA_COUNT",
-    38: "STREAM_K",
-    39: "SPLIT_P_SLC",
-    40: "TILE_M",
-    41: "TILE_N",
-    42: "WARP_SPEC_CFG",
-}
-_LOSSY_NOTES = frozenset({"DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"})
-_WINOGRAD_NOTES = ("WINOGRAD", "WINOGRAD_TILE_4x4", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
-_NOTES = (*_LOSSY_NOTES, *_WINOGRAD_NOTES, "TENSOR_CORE", "NONDETERMINISTIC", "FFT", "STRICT_NAN_PROP")
-
-_thread = threading.local()
+HEURISTICS = (HeurMode.A, HeurMode.FALLBACK)
+KEPT_PLANS = 256  # beside those that runners hold
+_KEPT_GRAPHS = 32
+_MOST_KNOBS = 24  # of one engine; cuDNN can't be asked for their count
+_MOST_NOTES = 64
+_NUMERICAL_NOTES, _BEHAVIOR_NOTES = frozenset(NumericalNote), frozenset(BehaviorNote)
+_LOSSY_NOTES = frozenset({NumericalNote.DOWN_CONVERT_INPUTS, NumericalNote.REDUCED_PRECISION_REDUCTION})
 
 
 class PlanName(NamedTuple):
     engine: int
-    knobs: tuple[tuple[int, int], ...]
+    knobs: tuple[tuple[int, int], ...]  # each one's type, as cudnn_graph.h numbers them, and value
 
     @classmethod
     def parse(cls, text: str) -> PlanName:
@@ -73,102 +41,111 @@ class PlanName(NamedTuple):
         return f"eng{self.engine}" + "".join(f"_k{knob}.{value}" for knob, value in self.knobs)
 
 
-class Listed(NamedTuple):
-    graph: Any
-    position: int
+class ExecutionPlan(NamedTuple):
+    descriptor: Descriptor
+    handle: handles.Handle  # the one that executes it
+    workspace: int
+    notes: frozenset[NumericalNote]
     compiles: bool  # building it runs a compiler
 
 
-class Plan(NamedTuple):
-    graph: Any
-    position: int
-    workspace: int
-    notes: frozenset[str]
+def suggested_plans(problem: Problem, heuristic: HeurMode) -> dict[PlanName, bool]:
+    """In the heuristic's order, each with whether building it runs a compiler. Nothing is built yet."""
+    with handles.building(problem.device):
+        suggestions = _suggestions(problem, heuristic)
+    return {name: compiles for name, compiles in suggestions.items() if not errata.is_blocked(problem, *name)}
 
 
-class Plans:
-    """For one thread only."""
-
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
-        self._listed: dict[str, dict[PlanName, Listed]] = {}
-        self._notes: dict[int, frozenset[str]] = {}
-        self._built: dict[PlanName, Plan] = {}
-
-    def listed(self, heuristic: str) -> dict[PlanName, Listed]:
-        """In the heuristic's order. Nothing is built yet."""
-        import cudnn
-
-        if heuristic not in self._listed:
-            with library.refusals(), library.on_device(self._problem.device) as target:
-                graph = operation_graph(self._problem, target)
-                graph.create_execution_plans([getattr(cudnn.heur_mode, heuristic)])
-                found: dict[PlanName, Listed] = {}
-                for i in range(graph.get_execution_plan_count()):
-                    behaviour = graph.get_behavior_notes_for_plan_at_index(i)
-                    listed = Listed(graph, i, cudnn.behavior_note.RUNTIME_COMPILATION in behaviour)
-                    found.setdefault(PlanName.parse(graph.get_plan_name_at_index(i)), listed)
-            self._listed[heuristic] = found
-        return self._listed[heuristic]
-
-    def built(self, name: PlanName) -> Plan:
-        if name not in self._built:
-            with library.refusals(), library.on_device(self._problem.device) as target:
-                notes = self._numerical_notes(name, target)
-                if notes & _LOSSY_NOTES:
-                    raise Unsupported(f"{name} lowers the precision of its inputs or sums")
-                if "TENSOR_CORE" in notes and self._problem.dtype == torch.float32 and not self._problem.tf32:
-                    raise Unsupported(f"{name} multiplies as TF32")
-                if "TENSOR_CORE" not in notes and has_uneven_padding(self._problem):
-                    raise Unsupported(f"{name} is of the older engines, some of which mistake uneven padding")
-                graph, position = self._find(name, target)
-                graph.build_plan_at_index(position)
-                self._built[name] = Plan(
-                    graph, position, graph.get_workspace_size_plan_at_index(position), notes
-                )
-        return self._built[name]
-
-    def _find(self, name: PlanName, target: dict[str, Any]) -> tuple[Any, int]:
-        is_listed = any(name in found for found in self._listed.values())
-        if not is_listed and all(knob in _SETTABLE_KNOBS for knob, _ in name.knobs):
-            return self._graph_of(name, target), 0
-        for heuristic in sorted(
-            HEURISTICS, key=lambda heuristic: name not in self._listed.get(heuristic, ())
-        ):
-            if listed := self.listed(heuristic).get(name):
-                return listed.graph, listed.position
-        raise Unsupported(f"cuDNN doesn't offer {name} for this problem")
-
-    def _graph_of(self, name: PlanName, target: dict[str, Any]) -> Any:
-        """A graph with one plan, which has those of the name's knobs that can be set."""
-        import cudnn
-
-        settable = ((_SETTABLE_KNOBS[knob], value) for knob, value in name.knobs if knob in _SETTABLE_KNOBS)
-        graph = operation_graph(self._problem, target)
-        graph.create_execution_plan(name.engine, {getattr(cudnn.knob_type, k): v for k, v in settable})
-        return graph
-
-    def _numerical_notes(self, name: PlanName, target: dict[str, Any]) -> frozenset[str]:
-        if name.engine not in self._notes:
-            notes = (note for note in _NOTES if _has_note(self._graph_of(name, target), note))
-            self._notes[name.engine] = frozenset(notes)
-        return self._notes[name.engine]
+def execution_plan(problem: Problem, name: PlanName) -> ExecutionPlan:
+    if errata.is_blocked(problem, *name):
+        raise Unsupported(f"{name} is blocked here, for a known fault")
+    with handles.building(problem.device):
+        plan = _build(problem, name)
+    _check_compiler(name, plan.compiles)  # what is offered doesn't depend on what happens to be cached
+    return plan
 
 
-def _has_note(graph: Any, note: str) -> bool:
-    """Python can't read an engine's numerical notes, only bar it by one. This spends the graph."""
-    import cudnn
-
-    graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note)])
-    graph.deselect_workspace_greater_than(-1)  # the next test of an unbarred plan, so that nothing is built
-    try:
-        graph.build_plan_at_index(0)
-    except cudnn.cudnnGraphNotSupportedError as error:
-        return "Deselecting execution plan" in str(error)
-    return False
+def _check_compiler(name: PlanName, compiles: bool) -> None:
+    if compiles and not library.may_compile.get():
+        raise Unsupported(f"{name} would wait for cuDNN's compiler")
 
 
-def plans_of(problem: Problem) -> Plans:
-    if not hasattr(_thread, "plans_of"):
-        _thread.plans_of = functools.lru_cache(KEPT_PROBLEMS)(Plans)
-    return _thread.plans_of(problem)
+@functools.lru_cache(_KEPT_GRAPHS)
+def _graph(problem: Problem) -> Descriptor:
+    return operation_graph(problem, handles.builders[problem.device.index or 0].address)
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _suggestions(problem: Problem, heuristic: HeurMode) -> dict[PlanName, bool]:
+    query = Descriptor(
+        Kind.ENGINEHEUR,
+        (Attr.ENGINEHEUR_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, _graph(problem)),
+        (Attr.ENGINEHEUR_MODE, Type.HEUR_MODE, heuristic),
+    )
+    found = {}
+    for config in query.descriptors(Attr.ENGINEHEUR_RESULTS, Kind.ENGINECFG):
+        (engine,) = config.descriptors(Attr.ENGINECFG_ENGINE, Kind.ENGINE, 1)
+        (index,) = engine.numbers(Attr.ENGINE_GLOBAL_INDEX, Type.INT64)
+        choices = config.descriptors(Attr.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS)
+        found[PlanName(index, tuple(sorted(map(_read_knob, choices))))] = _read_notes(engine)[1]
+    if not found:
+        raise Unsupported(f"cuDNN has no engine for it. {library.load().last_error()}".strip())
+    return found
+
+
+def _read_knob(choice: Descriptor) -> tuple[int, int]:
+    (knob,) = choice.numbers(Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE)
+    (value,) = choice.numbers(Attr.KNOB_CHOICE_KNOB_VALUE, Type.INT64)
+    return knob, value
+
+
+def _read_notes(engine: Descriptor) -> tuple[frozenset[NumericalNote], bool]:
+    """The numerical notes, and whether the engine runs a compiler."""
+    numerical = engine.numbers(Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_NOTES)
+    behavior = engine.numbers(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_NOTES)
+    notes = frozenset(note for note in _NUMERICAL_NOTES if note in numerical)
+    if not (_NUMERICAL_NOTES.issuperset(numerical) and _BEHAVIOR_NOTES.issuperset(behavior)):
+        notes |= {NumericalNote.NONDETERMINISTIC}  # a later release's note could mean that
+    return notes, BehaviorNote.RUNTIME_COMPILATION in behavior
+
+
+def _check_notes(problem: Problem, name: PlanName, notes: frozenset[NumericalNote]) -> None:
+    if notes & _LOSSY_NOTES:
+        raise Unsupported(f"{name} lowers the precision of its inputs or sums")
+    if NumericalNote.TENSOR_CORE in notes:
+        if problem.dtype == torch.float32 and not problem.tf32:
+            raise Unsupported(f"{name} multiplies as TF32")
+    elif has_uneven_padding(problem):
+        raise Unsupported(f"{name} is of the older engines, some of which mistake uneven padding")
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _knob_choice(knob: int, value: int) -> Descriptor:
+    return Descriptor(
+        Kind.KNOB_CHOICE,
+        (Attr.KNOB_CHOICE_KNOB_TYPE, Type.KNOB_TYPE, knob),
+        (Attr.KNOB_CHOICE_KNOB_VALUE, Type.INT64, value),
+    )
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _build(problem: Problem, name: PlanName) -> ExecutionPlan:
+    """A suggested plan is built from its name too, so that an id means the same however it was found."""
+    engine = Descriptor(
+        Kind.ENGINE,
+        (Attr.ENGINE_OPERATION_GRAPH, Type.BACKEND_DESCRIPTOR, _graph(problem)),
+        (Attr.ENGINE_GLOBAL_INDEX, Type.INT64, name.engine),
+    )
+    notes, compiles = _read_notes(engine)
+    _check_notes(problem, name, notes)
+    _check_compiler(name, compiles)
+    config = Descriptor(
+        Kind.ENGINECFG,
+        (Attr.ENGINECFG_ENGINE, Type.BACKEND_DESCRIPTOR, engine),
+        (Attr.ENGINECFG_KNOB_CHOICES, Type.BACKEND_DESCRIPTOR, [_knob_choice(*knob) for knob in name.knobs]),
+    )
+    plan = Descriptor(
+        Kind.EXECUTION_PLAN, (Attr.EXECUTION_PLAN_ENGINE_CONFIG, Type.BACKEND_DESCRIPTOR, config)
+    )
+    (workspace,) = plan.numbers(Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64)
+    return ExecutionPlan(plan, handles.executors[problem.device.index or 0], workspace, notes, compiles)

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import logging
 import math
-import threading
-from collections.abc import Callable, Sequence
+import struct
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from faltung import recording
 from faltung.algorithms.base import Extras, Runner, Unsupported
-from faltung.algorithms.cudnn import backend, library
-from faltung.algorithms.cudnn.graph import is_channels_last, pointwise_nodes
-from faltung.algorithms.cudnn.plans import PlanName, plans_of
-from faltung.compat import hidden_from_dynamo
+from faltung.algorithms.cudnn import library
+from faltung.algorithms.cudnn.constants import HeurMode
+from faltung.algorithms.cudnn.graph import extra_inputs, is_channels_last, pointwise_nodes
+from faltung.algorithms.cudnn.plans import PlanName, execution_plan, suggested_plans
 from faltung.devices import allocator
-from faltung.problem import ALIGNMENT, ActivationStep, Epilogue, Problem, SumStep, TensorSpec
+from faltung.problem import ALIGNMENT, ActivationStep, Problem, SumStep, TensorSpec
 
 
 def aligning_bytes(problem: Problem) -> int:
@@ -31,29 +29,21 @@ def aligning_bytes(problem: Problem) -> int:
     return problem.result.shape[1] * itemsizes
 
 
-class _Built(NamedTuple):
-    """A plan as one thread has it."""
-
-    run: Callable[..., None]
-    position: int
-    workspace: int
-    lease: library.Lease
-    allocate_workspace: Callable[[], Tensor]
-
-
 class PlanRunner(Runner):
     def __init__(self, problem: Problem, name: PlanName) -> None:
         super().__init__(problem)
-        self._name, self._index = name, problem.device.index or 0
-        self._picks = [
-            pick for node in pointwise_nodes(problem) for pick in (node.value, node.factor) if pick
-        ]
-        self._thread = threading.local()
+        self.plan = plan = execution_plan(problem, name)
+        self._picks = extra_inputs(pointwise_nodes(problem))
+        count = 3 + len(self._picks)
+        uids = struct.pack("q" * count, *range(1, count + 1))
+        self._execute = functools.partial(plan.handle.execute, plan.descriptor.address, uids)
+        size = plan.workspace
+        self._allocate_workspace = allocator((size,), (1,), torch.uint8, problem.device) if size else None
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        built = getattr(self._thread, "built", None) or self._build()
-        if tape := recording.thread.tape:
-            self._record(tape, built, [first, second, result, *(pick(extras) for pick in self._picks)])
+        workspace = self._allocate_workspace() if self._allocate_workspace else None
+        if (tape := recording.thread.tape) is not None:
+            self._record(tape, [workspace, first, second, result, *(pick(extras) for pick in self._picks)])
             return
         pointers = [first.data_ptr(), second.data_ptr(), result.data_ptr()]
         alive: list[Any] = []
@@ -67,49 +57,14 @@ class PlanRunner(Runner):
                 alive.append(value.clone())
                 pointer = alive[-1].data_ptr()
             pointers.append(pointer)
-        workspace = built.allocate_workspace() if built.workspace else None
-        self._run(built, 0 if workspace is None else workspace.data_ptr(), pointers)
+        self._execute(pointers, 0 if workspace is None else workspace.data_ptr())
 
-    def _build(self) -> _Built:
-        device = self.problem.device
-        graph, position, size, _ = plans_of(self.problem).built(self._name)
-        allocate = allocator((size,), (1,), torch.uint8, device)
-        built = _Built(graph._execute_plan_at_index, position, size, library.lease(device), allocate)
-        self._thread.built = built
-        return built
-
-    def _run(self, built: _Built, workspace: int, pointers: Sequence[int]) -> None:
-        run, position, _, lease, _ = built
-        if (stream := torch._C._cuda_getCurrentRawStream(self._index)) != lease.stream:
-            lease.use_stream(stream)
-        run(dict(enumerate(pointers, 1)), workspace, position, lease.handle)
-
-    @hidden_from_dynamo  # a replay calls it from native code
-    def _execute(self, workspace_bytes: int, workspace: int, *pointers: int) -> None:
-        built = getattr(self._thread, "built", None) or self._build()
-        if built.workspace > workspace_bytes:
-            raise RuntimeError(f"{self._name} needs more workspace here than in the thread that recorded it")
-        self._run(built, workspace, pointers)
-
-    def _record(self, tape: recording.Tape, built: _Built, tensors: list[Any]) -> None:
-        if not all(tensor.spec.aligned for tensor in tensors):
-            raise recording.NotReplayable("cuDNN needs an aligned copy of the bias")
-        execute = self._execute_and_hand_over if self.problem.epilogue == Epilogue() else self._execute
-        tape.add(functools.partial(execute, built.workspace), [built.allocate_workspace(), *tensors])
-
-    @hidden_from_dynamo
-    def _execute_and_hand_over(self, workspace_bytes: int, *addresses: int) -> backend.DirectPlan | None:
-        """With the result, native code serves this thread by itself for as long as its stream is the same."""
-        self._execute(workspace_bytes, *addresses)
-        if not hasattr(self._thread, "direct"):
-            if torch.cuda.is_current_stream_capturing():  # building a plan may load code
-                return None
-            self._thread.direct, lease = None, self._thread.built.lease
-            try:
-                self._thread.direct = backend.direct_plan(self.problem, self._name, lease, workspace_bytes)
-            except Unsupported as reason:
-                logging.getLogger("faltung").debug("a cuDNN plan is replayed through Python: %s", reason)
-        return self._thread.direct
+    def _record(self, tape: recording.Tape, values: list[Any]) -> None:
+        if any(isinstance(value, recording.Placeholder) and not value.spec.aligned for value in values):
+            raise recording.NotReplayable("cuDNN needs an aligned copy of the bias or scale")
+        plan, handle = self.plan, self.plan.handle
+        addresses = plan.descriptor.address, handle.address, ctypes.addressof(handle.mutex)
+        tape.add(recording.CudnnExecution(*addresses, library.load().addresses, plan), values)
 
 
 def keeps_nan(problem: Problem, engine: int) -> bool:
@@ -134,9 +89,10 @@ def keeps_nan(problem: Problem, engine: int) -> bool:
 
 @functools.cache
 def _gives_nan(problem: Problem, engine: int) -> bool:
-    name = next((name for name in plans_of(problem).listed("A") if name.engine == engine), None)
+    name = next((name for name in suggested_plans(problem, HeurMode.A) if name.engine == engine), None)
     if name is None:
         return False
+    runner = PlanRunner(problem, name)
     device, epilogue = problem.device.to_torch(), problem.epilogue
 
     def filled(spec: TensorSpec, value: float = 1.0) -> Tensor:
@@ -155,6 +111,7 @@ def _gives_nan(problem: Problem, engine: int) -> bool:
             sum_scales=(1.0,) * len(epilogue.sums),
         )
         first, second = filled(problem.first, math.nan), filled(problem.second)
-        with library.refusals():
-            result = PlanRunner(problem, name)(first, second, extras)
-        return bool(result.isnan().all())
+        try:
+            return bool(runner(first, second, extras).isnan().all())
+        except library.CudnnError as error:
+            raise Unsupported(f"cuDNN: {error}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Variant(NamedTuple):
     def words(self) -> list[str]:
         return [word for word, is_set in zip(self._fields, self, strict=True) if is_set]
 
+    @functools.lru_cache(32)  # noqa: B019  (a candidate and its runner both ask; there are only 16 variants)
     def inner(self, problem: Problem) -> Problem:
         """The problem that cuDNN sees."""
         inner = problem if self.fused else raw_problem(problem)
