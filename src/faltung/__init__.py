@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from faltung import aliases
+from faltung import aliases, autoload
 
 if TYPE_CHECKING:
     from faltung.api.explaining import explain as explain
@@ -47,7 +47,6 @@ _MODULES = {
     "stats": "selection",
 }
 __all__ = list(_MODULES)
-aliases.install()
 
 
 def __getattr__(name: str) -> Any:
@@ -59,3 +58,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_MODULES})
+
+
+aliases.install()
+autoload.install()  # last, because it may import the rest of the package

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,6 +45,9 @@ _UNITS = {"": 1, "b": 1} | {
 _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
+_PREFIX = "FALTUNG_"
+_OTHER_VARIABLES = ("enable", "replay", "run")  # beside the fields'
+reported_variables: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -101,12 +105,35 @@ def policy_from_environment(**overrides: Any) -> Policy:
     """The FALTUNG_<FIELD> variables that are set and not empty, then the overrides."""
     for name in overrides.keys() - _READERS.keys():
         raise TypeError(f"a policy has no field {name!r}{_choices(name, _READERS)}")
+    warn_of_unknown_variables()
     fields = {}
     for name in _READERS.keys() - overrides.keys():
-        variable = f"FALTUNG_{name.upper()}"
-        if text := os.environ.get(variable, "").strip():
-            fields[name] = _read(name, text, label=variable)
+        if text := os.environ.get(variable_of(name), "").strip():
+            fields[name] = _read(name, text, label=variable_of(name))
     return Policy(**fields, **overrides)
+
+
+def variable_of(name: str) -> str:
+    return _PREFIX + name.upper()
+
+
+def enable_is_set() -> bool:
+    try:
+        return _switch(os.environ.get("FALTUNG_ENABLE", "").strip() or False)
+    except ValueError as error:
+        raise ValueError(f"FALTUNG_ENABLE: {error}") from None
+
+
+def warn_of_unknown_variables() -> None:
+    """Once for each, since a misspelt demand would otherwise be dropped without a word."""
+    known = [name.upper() for name in (*_READERS, *_OTHER_VARIABLES)]
+    for variable in sorted(name for name in os.environ if name.upper().startswith(_PREFIX)):
+        if variable.removeprefix(_PREFIX) in known or variable in reported_variables:
+            continue
+        reported_variables.add(variable)
+        close = difflib.get_close_matches(variable.upper().removeprefix(_PREFIX), known, n=1)
+        hint = f"; did you mean {variable_of(close[0])}?" if close else ""
+        logging.getLogger("faltung").warning("Faltung ignores the unknown variable %r%s", variable, hint)
 
 
 def parse_bytes(size: int | float | str) -> int:

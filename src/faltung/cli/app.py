@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from faltung import __version__
+from faltung import __version__, autoload
 from faltung.cli import plans, run
 from faltung.cli.bench import bench
 from faltung.cli.doctor import doctor
@@ -50,6 +50,7 @@ app.add_typer(_plans, name="plans")
 
 
 def main() -> None:
+    autoload.cancel()  # `run` enables Faltung with its flags, and the other commands need PyTorch as it is
     # A user's script starts only once Typer has returned: Typer would catch its errors and restyle them.
     afterwards: list[Callable[[], None]] = []
     try:

@@ -111,7 +111,7 @@ def bench(
     if not pooling and not workloads.workloads:
         fail("name a workload, such as resnet50, or give --pooling")
     layers = [] if pooling else workloads.layers()
-    policy = flags.policy(tune_budget=None)
+    policy = flags.tuning_policy()
     with _users_files():
         inputs = [Path(name).resolve() for name in (*(workloads.workloads or ()), results) if name]
         if report and report.resolve() in inputs:

@@ -12,7 +12,7 @@ def explain(workloads: Workloads, setup: Setup, flags: PolicyFlags, as_json: Jso
 
     Exits with 1 if nothing can serve some pass.
     """
-    policy = flags.policy(tune_budget=None)
+    policy = flags.tuning_policy()
     passes = layer_passes(workloads.layers(), setup, policy)
 
     from faltung.calls.state import resolve

@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from faltung.cli.output import fail
 from faltung.errors import FaltungError, PlanFileError
-from faltung.policy import SEARCH_MODES, Policy, policy_from_environment
+from faltung.policy import SEARCH_MODES, Policy, policy_from_environment, variable_of
 from faltung.workloads import Layer, WorkloadError, load
 from faltung.workloads.table import parse_sizes
 
@@ -187,20 +187,31 @@ class PolicyFlags(OptionGroup):
     plans: Annotated[str | None, _policy("An exported file whose choices win.", "FILE")] = None
     cache_dir: CacheDir = None
 
-    def policy(self, **defaults: Any) -> Policy:
-        """The flags, over the FALTUNG_* variables, over the command's own defaults."""
-        given = {
+    def _given(self) -> dict[str, Any]:
+        return {
             name: ",".join(value) if isinstance(value, list) else value
             for name, value in vars(self).items()
             if value is not None
         }
-        unset = {
-            name: value for name, value in defaults.items() if not os.environ.get(f"FALTUNG_{name.upper()}")
-        }
+
+    def policy(self, **defaults: Any) -> Policy:
+        """The flags, over the FALTUNG_* variables, over the command's own defaults."""
+        unset = {name: value for name, value in defaults.items() if not os.environ.get(variable_of(name))}
         try:
-            return policy_from_environment(**(unset | given))
+            return policy_from_environment(**(unset | self._given()))
         except (TypeError, ValueError) as error:
             fail(error)
+
+    def tuning_policy(self) -> Policy:
+        """For a command whose job is to tune: it has no budget, and waits for the compiler."""
+        policy = self.policy(tune_budget=None)
+        return replace(policy, search="measure") if policy.search == "background" else policy
+
+    def variables(self) -> dict[str, str]:
+        """The flags as FALTUNG_* variables. Paths are absolute, as a script may change its folder."""
+        policy = self.policy()
+        paths = {name: path for name in ("plans", "cache_dir") if (path := getattr(policy, name))}
+        return {variable_of(name): str(value) for name, value in (self._given() | paths).items()}
 
 
 def check_writable(path: Path, what: str) -> None:

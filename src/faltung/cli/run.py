@@ -30,7 +30,7 @@ def run(
         Path | None, Option(metavar="FILE", help="Save the layers that ran, as CSV.", show_default=False)
     ] = None,
 ) -> None:
-    """Run an unchanged script with Faltung enabled.
+    """Run an unchanged script with Faltung enabled, also in the processes that it starts.
 
     Faltung's options go before the script's name.
     """
@@ -44,5 +44,7 @@ def run(
     policy = flags.policy()
     if policy.plans and not os.path.isfile(policy.plans):
         fail(f"{policy.plans}: no such plan file")
-    Session(policy, target if is_module else Path(target).stem, record and record.absolute()).start()
+    # As variables, the flags reach every child, and hold when the script calls `enable` itself.
+    os.environ.update(flags.variables())
+    Session(target if is_module else Path(target).stem, str(record.absolute()) if record else None).start()
     context.obj.append(functools.partial(run_as_main, target, arguments, is_module))

@@ -42,7 +42,7 @@ def tune(
 
     Under torchrun the ranks divide the layers. Exits with 1 if nothing can serve some pass.
     """
-    ranks, policy, layers = Ranks.from_environment(), flags.policy(tune_budget=None), workloads.layers()
+    ranks, policy, layers = Ranks.from_environment(), flags.tuning_policy(), workloads.layers()
     if export and ranks.rank == 0:
         check_writable(export, "--export")
     ranks.choose_gpu()
