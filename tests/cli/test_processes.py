@@ -1,9 +1,6 @@
 """What only a fresh process can show."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
@@ -63,29 +60,6 @@ if __name__ == "__main__":
     torch.conv1d(x, layer.weight)
     raise KeyError("the end")
 """
-
-
-@pytest.fixture
-def python(tmp_path):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-
-    def python(*arguments):
-        done = subprocess.run(
-            [sys.executable, *arguments],
-            cwd=tmp_path,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=400,
-        )
-        return done.returncode, done.stdout, done.stderr
-
-    return python
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["layers", "resnet50"]])

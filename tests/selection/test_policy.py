@@ -106,6 +106,16 @@ def test_bad_variables_and_keywords_are_named(monkeypatch):
         policy_from_environment()
 
 
+def test_a_misspelt_variable_gets_one_warning_with_the_likely_name(monkeypatch, caplog):
+    monkeypatch.setattr(policy, "reported_variables", set())
+    for name in ("DETERMINSTIC", "NOTEBOOK", "REPLAY", "ENABLE", "TF32"):
+        monkeypatch.setenv(f"FALTUNG_{name}", "0")
+    assert policy_from_environment() == policy_from_environment()
+    misspelt, unknown = caplog.messages
+    assert misspelt.endswith("'FALTUNG_DETERMINSTIC'; did you mean FALTUNG_DETERMINISTIC?")
+    assert unknown.endswith("'FALTUNG_NOTEBOOK'")
+
+
 def test_it_knows_every_algorithm_without_importing_torch():
     assert set(policy.ALGORITHMS) == set(algorithms.NAMES)
     code = "import sys, faltung.policy; sys.exit('torch' in sys.modules)"
