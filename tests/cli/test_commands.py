@@ -1,5 +1,7 @@
+import importlib
 import json
 import shlex
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -41,6 +43,16 @@ def test_every_policy_field_has_a_flag_that_wins_over_its_variable(monkeypatch):
     policy = flags.policy(tune_budget=None, search="exhaustive")
     assert (policy.tf32, policy.limit, policy.tune_budget, policy.search) == (False, 2**20, 7, "exhaustive")
     assert (policy.deny, policy.forced("wgrad")) == (("fft", "gemm", "split"), "torch")
+
+
+def test_flags_as_variables_give_the_same_policy(monkeypatch):
+    monkeypatch.setenv("FALTUNG_DENY", "fft")
+    flags = PolicyFlags(tf32=False, deny=[""], force=["wgrad=torch", "forward=gemm"], plans="plans.json")
+    expected = flags.policy()
+    for name, value in flags.variables().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir("/")
+    assert PolicyFlags().policy() == expected
 
 
 def test_layers_joins_workloads_and_reads_its_own_output():
@@ -134,6 +146,76 @@ def test_tuned_plans_serve_a_model_that_may_not_tune(device, layout):
         y.backward(torch.ones_like(y))
     assert [row.source for row in faltung.stats()] == ["plan file"] * 3
     assert faltung.stats().timed == 0
+
+
+MIXED = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.split = nn.Conv2d(3, 8, 3), nn.Conv2d(4, 8, 3)
+        self.up = nn.ConvTranspose2d(8, 4, 2, 2)
+
+    def forward(self, x):
+        skipped, used = self.stem(x).chunk(2, 1)
+        y = self.split(used).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        return {"maps": [torch.cat([self.up(y).relu(), self.up(y)], 1)]}
+"""
+
+
+@pytest.fixture
+def mixed(monkeypatch):
+    """A model with views, and with channels-last activations that meet contiguous weights."""
+    Path("mixed_net.py").write_text(MIXED)
+    monkeypatch.syspath_prepend(Path.cwd())
+    yield importlib.import_module("mixed_net").Net
+    del sys.modules["mixed_net"]
+
+
+@pytest.mark.parametrize("options", ["", "--layout channels-last", "--batch 5"])
+def test_plans_for_a_traced_model_serve_that_model(mixed, options):
+    call(f"tune mixed_net:Net --input 2x3x12x12 {QUICK} {options} --export plans.json")
+    selection.reset()
+    model, inputs = mixed(), [torch.ones(5 if "batch" in options else 2, 3, 12, 12)]
+    if "layout" in options:
+        model.to(memory_format=torch.channels_last)
+        inputs.append(inputs[0].to(memory_format=torch.channels_last))
+    with faltung.enabled(plans="plans.json", search="stored", cache_dir="empty"):
+        for x in inputs:
+            model(x)["maps"][0].square().sum().backward()
+    assert {row.source for row in faltung.stats()} == {"plan file"}
+
+
+def test_plans_for_convnext_serve_convnext():
+    models = pytest.importorskip("torchvision").models
+    call(f"tune torchvision:convnext_tiny --input 2x3x64x64 --passes forward {QUICK} --export plans.json")
+    selection.reset()
+    with faltung.enabled(plans="plans.json", search="stored", cache_dir="empty"), torch.no_grad():
+        models.convnext_tiny().eval()(torch.ones(2, 3, 64, 64))
+    assert {row.source for row in faltung.stats()} == {"plan file"}
+
+
+def test_bench_tells_apart_layers_that_differ_only_in_strides(mixed):
+    rows = call_json(f"bench mixed_net:Net --input 2x3x12x12 --passes dgrad {QUICK}")["rows"]
+    assert [row["name"] for row in rows] == ["stem", "split", "up", "up"]
+    assert len({row["shape"] for row in rows}) == 4
+    assert "x with strides 800x100x10x1" in rows[1]["shape"]
+
+
+def test_a_model_too_big_to_run_is_still_listed(mixed, caplog):
+    rows = call_json(f"tune mixed_net:Net --input 99999999999x3x12x12 {QUICK} --passes forward", code=1)
+    assert [row["name"] for row in rows if "too big" in row["skipped"]] == ["stem", "split", "up"]
+    assert "taken to be dense" in caplog.text
+
+
+def test_commands_that_tune_take_background_as_measure(monkeypatch):
+    line = f"{SMALL} {QUICK} --passes forward"
+    assert call_json(f"tune {line} --search background")[0]["source"] == "measured"
+    monkeypatch.setenv("FALTUNG_SEARCH", "background")
+    assert PolicyFlags().policy().search == "background"
+    assert PolicyFlags().tuning_policy().search == "measure"
 
 
 def test_plans_go_out_and_come_back_merged():

@@ -44,6 +44,29 @@ def test_commands_among_other_lines(read, line, described):
     assert [layer.describe() for layer in layers] == [described]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    ["-t", "-t -V", "-t1", "-F", "-F all", "--iter=3", "--gpu-ref", "-A 1", "-S -1", "2>&1 | tee log"],
+)
+def test_a_flag_that_does_not_touch_the_layer_cannot_stop_the_log(read, flags):
+    lines = [f"conv {SHAPE} {flags}"] + [f"conv {flags} {SHAPE}"] * flags.startswith("-")
+    assert [(each.describe(), each.count) for each in read(*lines)] == [
+        ("2x4x9x8 -> 6, kernel 3x3", len(lines))
+    ]
+
+
+def test_unknown_flags_get_one_warning(read, caplog):
+    read("conv -K 8 -t 1", "conv -K 16 -A")
+    (message,) = caplog.messages
+    assert message.endswith("ignoring unknown flags: '-A -K'")
+
+
+def test_a_command_may_go_on_for_megabytes(read):
+    """Joining the lines one by one would take many minutes."""
+    (layer,) = read("conv -n 7 \\", *[" " * 40 + "\\"] * 400_000, "-c 5")
+    assert layer.input_shape[:2] == (7, 5)
+
+
 def test_a_layer_counts_once_for_its_three_passes_and_searches_do_not_count(read):
     step = [f"{LOGGED}conv {SHAPE} -F {bit}" for bit in (1, 2, 4)]
     search = LOGGED.replace("LogCmd", "LogCmdFind") + f"conv {SHAPE} -F 1"
@@ -57,6 +80,7 @@ def test_a_layer_counts_once_for_its_three_passes_and_searches_do_not_count(read
         ("-n", "-n has no value"),
         ("-n -c 3", "expected a flag.*'3'"),
         ("--batchsize=3", "expected a flag"),
+        ("-n8", "expected a flag"),
         ("-n two", "--batchsize.* must be a whole number"),
         ("-m deconv", "--mode must be conv or trans"),
         ("-_ 4", "--spatial_dim must be 2 or 3"),

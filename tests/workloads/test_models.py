@@ -157,6 +157,35 @@ def test_open_sizes_in_an_onnx_model(onnx_file):
             load(path, input_shape=shape)
 
 
+def test_onnx_layers_that_depend_on_the_data_are_named_and_the_others_listed(tmp_path, caplog):
+    onnx = pytest.importorskip("onnx")
+    from onnx import parser
+
+    text = """
+        <ir_version: 8, opset_import: ["" : 15]>
+        net (float[n, 1, t] x, bool[t] keep) => (float[?, ?, ?] y)
+        <float[1, 1, 3] w = {1, 2, 3}, int64[3, 2] sides = {0, 0, 0, 0, 1, 4}, int64[1] flat = {-1}> {
+            a = Conv(x, w)
+            turned = Transpose(sides)
+            pads = Reshape(turned, flat)
+            padded = Pad(a, pads)
+            b = Conv(padded, w)
+            kept = Compress <axis = 2> (b, keep)
+            c = Conv(kept, w)
+            y = Conv(c, w)
+        }
+    """
+    onnx.save(parser.parse_model(text), tmp_path / "net.onnx")
+    layers = load(str(tmp_path / "net.onnx"), input_shape=(2, 1, 20))
+    assert [(layer.name, layer.input_shape) for layer in layers] == [
+        ("layer1", (2, 1, 20)),
+        ("layer2", (2, 1, 23)),
+    ]
+    (message,) = caplog.messages
+    assert "left out 2 of 4 convolutions, nodes 'layer3', 'layer4'" in message
+    assert "--input" not in message
+
+
 def test_a_file_that_is_not_onnx(tmp_path):
     pytest.importorskip("onnx")
     (tmp_path / "net.onnx").write_text("version https://git-lfs.github.com/spec/v1")

@@ -1,5 +1,6 @@
 import csv
 import io
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.host
 
 HEADER = "name,in_channels,out_channels,size,kernel,stride,padding\n"
 CLEAN = HEADER + "stem,3,2048,32x16,7x5,2,3:2x1\n"
+NAME_LAST = "in_channels,out_channels,size,kernel,name\n"
 STEM = Layer(
     "net", "stem", 1, 1, 3, 2048, (32, 16), (7, 5), (2, 2), ((3, 2), (1, 1)), (1, 1), 1, False, (0, 0), False
 )
@@ -45,6 +47,7 @@ def read(tmp_path, monkeypatch):
         ),
         CLEAN.replace("32x16", "32 × 16").replace("7x5", "7X5"),
         CLEAN.replace("7x5", '"(7, 5)"'),
+        CLEAN.replace("stem,", '"stem" , '),
         CLEAN.replace("\n", "\n\n,,,,,,\n"),
         CLEAN.replace("\n", ",,\n"),
         'Our "best layers, 2026\n\n' + CLEAN,
@@ -90,6 +93,14 @@ def test_an_unknown_column_is_named_in_a_warning(read, caplog):
         ("name,size,kernel\na,3,3\n", "net.csv:1: the header lacks in_channels, out_channels"),
         (CLEAN + "\nb,3,many,8,3,1,0\n", "net.csv:4: out_channels must be a whole number.*'many'"),
         (CLEAN + '"two\nlines",3,4,8,3,1,0\nb,3,2.5,8,3,1,0\n', "net.csv:5: out_channels must be a whole"),
+        (NAME_LAST + '3,8,8x8,3,"b\n4,8,8x8,3,c\n', "net.csv:2: .*closing quote"),
+        (NAME_LAST + '3,8,8x8,3,"b\n4,8,8x8,3,"c"\n', "net.csv:2: .*closing quote"),
+        (NAME_LAST + '3,8,8x8,3,a\n3,8,8x8,3,"b', "net.csv:3: .*closing quote"),
+        (CLEAN + '# see,"below\nb,3,4,8,3,1,0\n', "net.csv:3: .*closing quote"),
+        (
+            HEADER.replace("padding", "transposed") + f"b,1,1,2,3,{2**32},1\n",
+            "net.csv:2: stride 4294967296 is too large",
+        ),
         (HEADER + "b,3,1.000,8,3,1,0\n", "net.csv:2: .* could be 1 or 1000"),
         (HEADER + 'b,3,4,"224,224",3,1,0\n', "net.csv:2: size must be whole numbers joined by x"),
         (HEADER + "b,3,4,8,3,1\n", "net.csv:2: this row has 6 cells, but the header has 7"),
@@ -113,8 +124,15 @@ def test_bad_input_gets_file_line_and_cause(read, text, message):
         read(text)
 
 
+def test_a_file_of_another_kind_gets_the_formats_that_are_read(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+        archive.writestr("weights", bytes(range(256)))
+    with pytest.raises(WorkloadError, match=r"ONNX.*CSV.*benchdnn.*MIOpenDriver.*package\.module:factory"):
+        load(str(tmp_path / "model.pt2"))
+
+
 def test_a_file_past_the_limit_is_refused(read):
-    with pytest.raises(WorkloadError, match="at most 32 MiB"):
+    with pytest.raises(WorkloadError, match=r"at most 32 MiB.*ONNX"):
         read(bytes(TEXT_LIMIT + 1))
 
 

@@ -110,8 +110,8 @@ def bench(
         fail("--pooling has its own cases, so it takes no workload, --batch, --passes or --post-ops")
     if not pooling and not workloads.workloads:
         fail("name a workload, such as resnet50, or give --pooling")
-    layers = [] if pooling else workloads.layers()
-    policy = flags.tuning_policy()
+    policy, target = flags.tuning_policy(), setup.target()
+    layers = [] if pooling else workloads.layers(target.placement(forward_only=post_ops))
     with _users_files():
         inputs = [Path(name).resolve() for name in (*(workloads.workloads or ()), results) if name]
         if report and report.resolve() in inputs:
@@ -119,7 +119,6 @@ def bench(
         journal = Journal(results)
         for path in filter(None, (results, report)):
             path.open("a").close()  # fail now rather than after the run
-    target = setup.target()
     if (post_ops or pooling) and not target.dtype.is_floating_point:
         fail("--post-ops and --pooling need a floating-point --dtype, not int8")
     if post_ops and setup.passes and target.passes != ("forward",):

@@ -13,7 +13,8 @@ def explain(workloads: Workloads, setup: Setup, flags: PolicyFlags, as_json: Jso
     Exits with 1 if nothing can serve some pass.
     """
     policy = flags.tuning_policy()
-    passes = layer_passes(workloads.layers(), setup, policy)
+    layers = workloads.layers(setup.target().placement())
+    passes = layer_passes(layers, setup, policy)
 
     from faltung.calls.state import resolve
     from faltung.problem import Problem

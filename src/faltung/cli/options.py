@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from faltung.bench.layers import Layout
     from faltung.problem import Pass
+    from faltung.workloads.placed import Placement
 
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 
@@ -60,7 +61,7 @@ class Workloads(OptionGroup):
         bool, _workload("Read benchdnn descriptors as transposed layers.", None, "--deconv")
     ] = False
 
-    def layers(self) -> list[Layer]:
+    def layers(self, placement: "Placement | None" = None) -> list[Layer]:
         try:
             shape = None if self.input_shape is None else parse_sizes(self.input_shape, "--input")
         except ValueError as error:
@@ -68,7 +69,9 @@ class Workloads(OptionGroup):
         if shape and min(shape) < 1:
             fail(f"every size in --input must be at least 1, not {self.input_shape}")
         layers = [
-            layer for name in self.workloads for layer in load(name, deconv=self.deconv, input_shape=shape)
+            layer
+            for name in self.workloads
+            for layer in load(name, deconv=self.deconv, input_shape=shape, placement=placement)
         ]
         return [replace(layer, batch=self.batch) for layer in layers] if self.batch else layers
 
@@ -91,6 +94,14 @@ class Target:
     dtype: "torch.dtype"
     layout: "Layout"
     passes: "tuple[Pass, ...]"
+    converts_models: bool = True  # or leaves a PyTorch model in the layout that it was built in
+
+    def placement(self, *, forward_only: bool = False, either_input: bool = False) -> "Placement":
+        from faltung.workloads.placed import Placement
+
+        channels_last = self.layout == "channels-last" if self.converts_models else None
+        backward = self.passes != ("forward",) and not forward_only
+        return Placement(self.device, self.dtype, channels_last, backward, either_input)
 
 
 def _find_device(name: str | None) -> "torch.device":
@@ -151,6 +162,7 @@ class Setup(OptionGroup):
             getattr(torch, dtype or ("bfloat16" if on_gpu else "float32")),
             layout or ("channels-last" if on_gpu else "channels-first"),
             passes,
+            converts_models=on_gpu or layout is not None,
         )
 
     def _passes(self, possible: "tuple[Pass, ...]") -> "tuple[Pass, ...]":

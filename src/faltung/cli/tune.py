@@ -42,10 +42,11 @@ def tune(
 
     Under torchrun the ranks divide the layers. Exits with 1 if nothing can serve some pass.
     """
-    ranks, policy, layers = Ranks.from_environment(), flags.tuning_policy(), workloads.layers()
+    ranks, policy = Ranks.from_environment(), flags.tuning_policy()
     if export and ranks.rank == 0:
         check_writable(export, "--export")
     ranks.choose_gpu()
+    layers = workloads.layers(setup.target().placement(either_input=True))
     passes = layer_passes(layers, setup, policy)
 
     from faltung.calls.state import resolve

@@ -124,17 +124,17 @@ def parse_descriptor(
 
 
 def _tokens(text: str) -> Iterator[tuple[int, str]]:
-    joined = ""
+    parts: list[str] = []
     for number, line in enumerate(lines_of(text), 1):
         for token in line.split():
             if token.startswith("#"):
                 break
             if token.endswith("\\"):
-                joined += token[:-1]
+                parts.append(token[:-1])
             else:
-                yield number, joined + token
-                joined = ""
-    if joined:
+                yield number, "".join([*parts, token])
+                parts.clear()
+    if joined := "".join(parts):
         yield number, joined
 
 

@@ -21,6 +21,8 @@ _POSITIVE = (
     "stride",
     "dilation",
 )
+# A transposed layer is planned phase by phase, and has as many phases as the product of its strides.
+_MOST_PHASES = 2**20
 
 
 def sizes_text(values: Iterable[object]) -> str:
@@ -84,6 +86,11 @@ class Layer:
             raise ValueError(
                 f"groups ({self.groups}) must divide in_channels ({self.in_channels})"
                 f" and out_channels ({self.out_channels})"
+            )
+        if self.transposed and math.prod(self.stride) > _MOST_PHASES:
+            raise ValueError(
+                f"stride {sizes_text(self.stride)} is too large:"
+                f" a transposed layer's strides may multiply to at most {_MOST_PHASES}"
             )
         extra = sizes_text(self.output_padding)
         if any(self.output_padding) and not self.transposed:

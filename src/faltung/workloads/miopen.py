@@ -1,16 +1,20 @@
 """MIOpenDriver command lines, bare or as MIOpen logs them, among any other lines."""
 
+import itertools
+import logging
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
 from faltung.workloads.layer import Ints, Layer, same_padding
-from faltung.workloads.text import lines_of, located, quoted, whole_number
+from faltung.workloads.text import lines_of, located, printable, quoted, whole_number
 
 _DRIVER = r"conv(?:fp16|bfp16|int8|fp8|bfp8)?"
 _COMMAND = re.compile(rf"(?:MIOpenDriver(?:\.exe)?\"?\s+{_DRIVER}(?=\s|$)|^\s*{_DRIVER}(?=\s+-))")
-_LOGGED = re.compile(r"LogCmd\w+|miopen\w*Convolution\w*")
+_LOGGED = re.compile(r"LogCmd\w|miopen\w{0,40}Convolution")
+_FLAG = re.compile(r"-[^\d.]")  # -1 is a value
+_END = re.compile(r"[#|;&]|\d?>")  # a remark, or the shell's part of the line
 _DIRECTIONS = {"Forward": 1, "BackwardData": 2, "BackwardWeights": 4}
 _ALL_DIRECTIONS = 7
 
@@ -48,31 +52,39 @@ def _commands(text: str) -> Iterator[tuple[int, str, str]]:
     lines = enumerate(lines_of(text), 1)
     for number, line in lines:
         if "conv" in line and not line.lstrip().startswith("#") and (command := _COMMAND.search(line)):
-            flags = line[command.end() :].rstrip()
-            while flags.endswith("\\"):
-                flags = flags[:-1] + " " + next(lines, (0, ""))[1].rstrip()
-            yield number, line[: command.start()], flags
+            parts = [line[command.end() :].rstrip()]
+            while parts[-1].endswith("\\"):
+                parts[-1:] = parts[-1][:-1], next(lines, (0, ""))[1].rstrip()
+            yield number, line[: command.start()], " ".join(parts)
 
 
 def has_commands(text: str) -> bool:
     return next(_commands(text), None) is not None
 
 
-def _parse_flags(text: str) -> dict[str, str]:
+def _parse_flags(text: str, unknown: set[str]) -> dict[str, str]:
+    """Only a flag that describes the layer can be an error. Unfamiliar short ones are added to `unknown`."""
     values = {name: default for name, (_, default) in _FLAGS.items()}
-    words = iter(text.split())
-    for flag in words:
-        if flag.startswith("#"):
-            break
-        if not re.fullmatch(rf"--\w+|-[{_IGNORED_SHORT}]", flag) and flag not in _LONG_NAMES:
+    words = deque(itertools.takewhile(lambda word: not _END.match(word), text.split()))
+    while words:
+        flag = words.popleft()
+        name = _LONG_NAMES.get(flag)
+        if name and name != "forw":
+            if not words:
+                raise ValueError(f"{flag} has no value")
+            values[name] = words.popleft()
+            continue
+        # As in -n8 or --batchsize=8, which MIOpenDriver doesn't take either.
+        joined = _LONG_NAMES.get(flag.partition("=")[0] if flag.startswith("--") else flag[:2])
+        if not _FLAG.match(flag) or joined not in (None, "forw"):
             raise ValueError(
                 f"expected a flag of MIOpenDriver's, then a space and its value, not {quoted(flag)}"
             )
-        value = next(words, None)
-        if value is None:
-            raise ValueError(f"{flag} has no value")
-        if flag in _LONG_NAMES:
-            values[_LONG_NAMES[flag]] = value
+        value = words.popleft() if words and not _FLAG.match(words[0]) else ""
+        if name and re.fullmatch("[0-7]", value):
+            values[name] = value
+        elif flag[1] not in f"-{_IGNORED_SHORT}":
+            unknown.add(f"{flag} {value}".strip() if joined else flag)
     return values
 
 
@@ -121,14 +133,18 @@ def _layer(flags: dict[str, str], model: str, logged: bool) -> Layer:
 def read_commands(text: str, source: str, model: str) -> list[Layer]:
     """A layer's three passes are three commands, so its count is that of its most frequent pass."""
     calls: defaultdict[Layer, Counter[int]] = defaultdict(Counter)
+    unknown: set[str] = set()
     for line, prefix, arguments in _commands(text):
         with located(source, line):
-            flags = _parse_flags(arguments)
+            flags = _parse_flags(arguments, unknown)
             passes = calls[_layer(flags, model, logged=bool(_LOGGED.search(prefix)))]
             named = sum(bit for name, bit in _DIRECTIONS.items() if f"Convolution{name}" in prefix)
-            directions = whole_number(flags["forw"], "-F (--forw)") or named or _ALL_DIRECTIONS
+            directions = int(flags["forw"]) or named or _ALL_DIRECTIONS
         if "FindConvolution" not in prefix:  # a search, not a call
             passes.update(bit for bit in _DIRECTIONS.values() if directions & bit)
+    if unknown:  # -K for -k would leave a default in its place
+        names = quoted(" ".join(sorted(unknown)))
+        logging.getLogger("faltung").warning("%s: ignoring unknown flags: %s", printable(source), names)
     return [
         replace(layer, name=f"layer{index + 1}", count=max(passes.values(), default=1))
         for index, (layer, passes) in enumerate(calls.items())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from typing import IO, TYPE_CHECKING, Any
 
 from faltung.workloads.extras import import_extra
 from faltung.workloads.layer import Ints, Layer, Pairs, extent, merge_repeats, same_padding, sizes_text
-from faltung.workloads.text import quoted
+from faltung.workloads.text import FORMATS, printable, quoted
 
 if TYPE_CHECKING:
     from onnx import GraphProto, ModelProto, NodeProto
@@ -28,13 +29,17 @@ def _parse(stream: IO[bytes]) -> ModelProto:
     try:
         return onnx.load_model_from_string(bytes(data))
     except Exception as error:
-        raise ValueError(f"this is not an ONNX model: {error}") from None
+        raise ValueError(f"this is not an ONNX model: {error}. {FORMATS}") from None
+
+
+def _input_axes(graph: GraphProto) -> list[Any]:
+    constants = {tensor.name for tensor in graph.initializer}
+    return [value.type.tensor_type.shape.dim for value in graph.input if value.name not in constants]
 
 
 def _set_input_shape(graph: GraphProto, shape: Ints | None) -> None:
     """Give the first input this shape. A batch size that is still open becomes 1."""
-    constants = {tensor.name for tensor in graph.initializer}
-    inputs = [value.type.tensor_type.shape.dim for value in graph.input if value.name not in constants]
+    inputs = _input_axes(graph)
     if shape and inputs:
         if len(inputs[0]) not in (0, len(shape)):
             raise ValueError(
@@ -56,8 +61,11 @@ def _set_input_shape(graph: GraphProto, shape: Ints | None) -> None:
 def _infer_shapes(model: ModelProto) -> ModelProto:
     from onnx import inliner, shape_inference
 
+    from faltung.workloads.onnx_constants import fold_constants
+
     try:
         inlined = inliner.inline_local_functions(model) if model.functions else model
+        fold_constants(inlined)
         return shape_inference.infer_shapes(inlined, data_prop=True)
     except Exception as error:
         raise ValueError(f"ONNX's shape inference failed: {error}") from None
@@ -101,14 +109,13 @@ def _padding(attributes: dict[str, Any], values: dict[str, Any]) -> Pairs:
     return tuple((total - total // 2, total // 2) for total in totals)
 
 
-def _layer(node: NodeProto, shapes: dict[str, Ints], model: str, name: str) -> Layer:
+def _layer(node: NodeProto, shapes: dict[str, Ints], model: str, name: str) -> Layer | None:
+    """None if its sizes are unknown."""
     inputs = dict(enumerate(node.input))
     weight_at, bias_at = _OPERATORS[node.op_type]
     x, w = (shapes.get(inputs.get(position, ""), ()) for position in (0, weight_at))
     if min(len(x), len(w)) < 3 or min(x + w) < 1:
-        raise ValueError(
-            "its sizes can't be inferred; if the model's input has open sizes, give them with --input"
-        )
+        return None
     attributes: dict[str, Any] = {
         each.name: tuple(each.ints) or each.s.decode() or each.i for each in node.attribute
     }
@@ -139,14 +146,34 @@ def _layer(node: NodeProto, shapes: dict[str, Ints], model: str, name: str) -> L
     )
 
 
-def read_onnx(stream: IO[bytes], model: str, input_shape: Ints | None) -> list[Layer]:
+def _advice(graph: GraphProto) -> str:
+    """For layers without sizes."""
+    inputs = _input_axes(graph)
+    if inputs and min((axis.dim_value for axis in inputs[0]), default=0) < 1:
+        return "the model's input has open sizes, so give them with --input"
+    return "they may depend on the data, or on another input than the first"
+
+
+def read_onnx(stream: IO[bytes], model: str, input_shape: Ints | None, source: str = "ONNX") -> list[Layer]:
     parsed = _parse(stream)
     _set_input_shape(parsed.graph, input_shape)
     layers: list[Layer] = []
-    for node, shapes in _convolutions(_infer_shapes(parsed).graph, {}):
-        name = str(node.name) or f"layer{len(layers) + 1}"
+    unsized: list[str] = []
+    for number, (node, shapes) in enumerate(_convolutions(_infer_shapes(parsed).graph, {}), 1):
+        name = str(node.name) or f"layer{number}"
         try:
-            layers.append(_layer(node, shapes, model, name))
+            layer = _layer(node, shapes, model, name)
         except (ValueError, TypeError) as error:  # TypeError: an attribute of the wrong type
             raise ValueError(f"node {quoted(name)}: {error}") from None
+        if layer:
+            layers.append(layer)
+        else:
+            unsized.append(quoted(name))
+    if unsized:
+        nodes = f"node{'s' * (len(unsized) > 1)} {', '.join(unsized)}"
+        cause = f"{nodes}: the sizes can't be inferred; {_advice(parsed.graph)}"
+        if not layers:
+            raise ValueError(cause)
+        message = "%s: left out %d of %d convolutions, %s"
+        logging.getLogger("faltung").warning(message, printable(source), len(unsized), number, cause)
     return merge_repeats(layers)

@@ -8,11 +8,15 @@ import re
 import sys
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from faltung.workloads import benchdnn, miopen, table
 from faltung.workloads.layer import Ints, Layer
 from faltung.workloads.onnx_model import read_onnx
 from faltung.workloads.text import WorkloadError, located, read_text
+
+if TYPE_CHECKING:
+    from faltung.workloads.placed import Placement
 
 _ONNX_START = b"\x08"  # the tag of a model's first field, ir_version
 _KINDS = "a CSV table, benchdnn descriptors, MIOpenDriver commands or an ONNX model"
@@ -34,7 +38,7 @@ def _read(
 ) -> list[Layer]:
     model, suffix = (path.stem, path.suffix.lower()) if path else ("stdin", "")
     if suffix == ".onnx" or stream.peek(1).startswith(_ONNX_START):
-        return read_onnx(stream, model, input_shape)
+        return read_onnx(stream, model, input_shape, source)
     text = read_text(stream, source)
     if not text.strip():
         raise ValueError("it is empty")
@@ -48,7 +52,9 @@ def _read(
     raise WorkloadError(source, cause, 1)
 
 
-def _layers(workload: str, source: str, deconv: bool, input_shape: Ints | None) -> list[Layer]:
+def _layers(
+    workload: str, source: str, deconv: bool, input_shape: Ints | None, placement: "Placement | None"
+) -> list[Layer]:
     if workload == "-":
         return _read(io.BufferedReader(sys.stdin.buffer), source, None, deconv, input_shape)  # type: ignore[arg-type]
     if workload in _bundled():
@@ -65,20 +71,27 @@ def _layers(workload: str, source: str, deconv: bool, input_shape: Ints | None) 
     if factory := re.fullmatch(r"([\w.]+):([\w.-]+)", workload):
         from faltung.workloads.traced import trace_model
 
-        return trace_model(factory[1], factory[2], input_shape)
+        return trace_model(factory[1], factory[2], input_shape, placement)
     close = difflib.get_close_matches(workload, _bundled(), 1, 0.8)
     hint = f"did you mean {close[0]}?" if close else f"the built-in ones are {', '.join(_bundled())}"
     raise ValueError(f"no such file or workload; {hint}")
 
 
-def load(workload: str, *, deconv: bool = False, input_shape: Ints | None = None) -> list[Layer]:
+def load(
+    workload: str,
+    *,
+    deconv: bool = False,
+    input_shape: Ints | None = None,
+    placement: "Placement | None" = None,
+) -> list[Layer]:
     """The layers of a built-in workload, a file, `-`, a descriptor or a model. Raises WorkloadError.
 
     `deconv` makes benchdnn descriptors transposed. `input_shape` is for ONNX and PyTorch models.
+    With `placement`, a PyTorch model also runs on a device, and its layers keep the strides found there.
     """
     source = "<stdin>" if workload == "-" else workload
     with located(source):
-        layers = _layers(workload, source, deconv, input_shape)
+        layers = _layers(workload, source, deconv, input_shape, placement)
     if not layers:
         raise WorkloadError(source, "it has no convolutions")
     return layers

@@ -2,10 +2,11 @@
 
 import csv
 import difflib
+import functools
 import io
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any
@@ -140,9 +141,8 @@ def _layer(cells: dict[str, str]) -> Layer:
     return Layer(**values, padding=_padding(cells["padding"], values))
 
 
-def _cells(row: list[str], columns: list[str | None]) -> dict[str, str]:
+def _cells(row: list[str], columns: list[str | None], needed: int) -> dict[str, str]:
     """The row's non-empty cells, by column."""
-    needed = max(index for index, column in enumerate(columns) if column) + 1
     if len(row) < needed or any(row[len(columns) :]):
         raise ValueError(f"this row has {len(row)} cells, but the header has {len(columns)}")
     return {
@@ -152,29 +152,38 @@ def _cells(row: list[str], columns: list[str | None]) -> dict[str, str]:
     }
 
 
+def _rows(text: str, header: Header, source: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row from the header on, with its first line's number."""
+    lines = [line + "\n" for line in lines_of(text)[header.line - 1 :]]
+    parse = functools.partial(csv.reader, delimiter=header.delimiter, skipinitialspace=True)
+    reader, start = parse(lines), 0
+    try:
+        for row in reader:
+            # A stray quote swallows the rows below it. Strict parsing finds it, but also refuses `"a" ,b`.
+            if any("\n" in cell for cell in row):
+                next(parse(lines[start : reader.line_num], strict=True))
+            yield header.line + start, [cell.strip() for cell in row]
+            start = reader.line_num
+    except csv.Error as error:
+        raise WorkloadError(source, f"{error}; is a closing quote missing?", header.line + start) from None
+
+
 def read_csv(text: str, source: str, model: str) -> list[Layer]:
     header = find_header(text)
     if header is None:
         raise WorkloadError(source, f"found no header; a table needs the columns {', '.join(REQUIRED)}", 1)
-    body = (line + "\n" for line in lines_of(text)[header.line - 1 :])
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True)
+    rows = _rows(text, header, source)
+    with located(source, header.line):
+        _, titles = next(rows)
+        columns = _columns(titles, source)
+    needed = max(index for index, column in enumerate(columns) if column) + 1
     layers: list[Layer] = []
-    line = header.line
-    try:
-        with located(source, line):
-            titles = [title.strip() for title in next(reader)]
-            columns = _columns(titles, source)
-        line = header.line + reader.line_num
-        for raw in reader:
-            row = [cell.strip() for cell in raw]
-            comment = bool(row) and row[0].startswith(("#", "```")) and len(row) < len(columns)
-            if any(row) and row != titles and not comment:
-                with located(source, line):
-                    names = {"model": model, "name": f"layer{len(layers) + 1}"}
-                    layers.append(_layer(_DEFAULTS | names | _cells(row, columns)))
-            line = header.line + reader.line_num
-    except csv.Error as error:
-        raise WorkloadError(source, str(error), line) from None
+    for line, row in rows:
+        comment = bool(row) and row[0].startswith(("#", "```")) and len(row) < len(columns)
+        if any(row) and row != titles and not comment:
+            with located(source, line):
+                names = {"model": model, "name": f"layer{len(layers) + 1}"}
+                layers.append(_layer(_DEFAULTS | names | _cells(row, columns, needed)))
     return layers
 
 

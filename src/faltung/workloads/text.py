@@ -7,6 +7,10 @@ from contextlib import contextmanager
 from typing import IO
 
 TEXT_LIMIT = 32 << 20
+FORMATS = (
+    "Faltung reads ONNX models, and UTF-8 text with a CSV table, benchdnn descriptors or MIOpenDriver"
+    " commands. For a PyTorch model, give package.module:factory or use `faltung run --record`"
+)
 _LINE_END = re.compile(r"\r\n?|\n")
 
 
@@ -50,12 +54,12 @@ def quoted(text: str) -> str:
 def read_text(stream: IO[bytes], source: str) -> str:
     data = stream.read(TEXT_LIMIT + 1)
     if len(data) > TEXT_LIMIT:
-        raise WorkloadError(source, f"a text workload may have at most {TEXT_LIMIT >> 20} MiB")
+        raise WorkloadError(source, f"a text workload may have at most {TEXT_LIMIT >> 20} MiB. {FORMATS}")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise WorkloadError(source, "this is not UTF-8 text; save the file as UTF-8", line) from None
+        raise WorkloadError(source, f"this is not UTF-8 text. {FORMATS}", line) from None
 
 
 def lines_of(text: str) -> list[str]:
