@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from faltung.algorithms.cudnn import ALGORITHM, handles, may_compile, plans
+from faltung.algorithms.cudnn.candidate import parse_id
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from support.harness import assert_right, check_candidate, random_call
 from support.problems import make_problem
@@ -158,7 +159,8 @@ def test_a_fused_layer_is_served_without_the_compiler():
     context = contextvars.copy_context()
     context.run(may_compile.set, False)
     for candidate in context.run(first_candidates, problem, 2):
-        assert "fused" not in candidate.id
+        variant, name = parse_id(candidate.id)
+        assert not plans.execution_plan(variant.inner(problem), name).compiles
         check_candidate(problem, candidate)
 
 

@@ -1,5 +1,6 @@
 """What a runner asks of cuDNN, from Python and through a recording. These tests need no GPU."""
 
+import contextlib
 import ctypes
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ import torch
 from faltung import recording
 from faltung.algorithms.base import NO_EXTRAS, Extras, Unsupported
 from faltung.algorithms.cudnn import handles, plans
-from faltung.algorithms.cudnn.constants import HeurMode, Kind
+from faltung.algorithms.cudnn.constants import Kind
 from faltung.algorithms.cudnn.runner import PlanRunner
 from faltung.problem import ALIGNMENT, ActivationStep, Epilogue, SumStep, TensorSpec
 from support.cudnn_model import EXECUTION_FAILED, layer, listed, modelled
@@ -51,10 +52,12 @@ def tape(monkeypatch):
 
 
 def runner_of(problem, with_workspace=False):
-    names = plans.suggested_plans(problem, HeurMode.A)
-    return PlanRunner(
-        problem, next(n for n in names if bool(plans.execution_plan(problem, n).workspace) == with_workspace)
-    )
+    for heuristic in plans.HEURISTICS:
+        for name, compiles in plans.suggested_plans(problem, heuristic).items():
+            with contextlib.suppress(Unsupported):
+                if not compiles and bool(plans.execution_plan(problem, name).workspace) == with_workspace:
+                    return PlanRunner(problem, name)
+    raise AssertionError("cuDNN has no such plan")
 
 
 def scaled_runner(monkeypatch):

@@ -41,6 +41,8 @@ def make_candidate(problem: Problem, variant: Variant, inner: Problem, name: Pla
     (unknown if variant.fused and "tensor_core" in attributes else attributes).update(
         finish_attributes(problem)
     )
-    workspace = plan.workspace + aligning_bytes(inner) + staging_bytes(problem, inner, not variant.lean)
+    workspace = plan.workspace + aligning_bytes(inner)
+    if inner != problem:  # as in `build`, which otherwise wraps nothing round the plan
+        workspace += staging_bytes(problem, inner, not variant.lean)
     candidate_id = "cudnn:" + "+".join([*variant.words, str(name)])
     return Candidate(candidate_id, workspace, frozenset(attributes), frozenset(unknown))

@@ -83,8 +83,10 @@ _SMOOTH_ACTIVATIONS = {
 }
 
 
+@functools.lru_cache(32)  # each step towards a plan asks
 def is_channels_last(problem: Problem) -> bool:
-    return all(spec.is_channels_last for spec in (problem.x, problem.w, problem.y))
+    specs = (problem.x, problem.w, problem.y)
+    return all(spec.strides == dense_strides(spec.shape, True) or spec.is_channels_last for spec in specs)
 
 
 def has_one_layout(problem: Problem) -> bool:

@@ -12,7 +12,13 @@ from faltung.algorithms.base import Unsupported
 from faltung.algorithms.cudnn.graph import check_geometry, has_one_layout, is_channels_last, pointwise_nodes
 from faltung.algorithms.shared.finish import raw_problem
 from faltung.algorithms.shared.staging import staged_problem
-from faltung.problem import ALIGNMENT, Problem
+from faltung.problem import ALIGNMENT, Epilogue, Problem
+
+
+def _is_raw(problem: Problem) -> bool:
+    """Whether `raw_problem`, which takes far longer, would change nothing."""
+    finishes = problem.bias_grad or problem.epilogue != Epilogue() or problem.result.dtype != problem.dtype
+    return not (finishes or problem.is_integer)
 
 
 class Variant(NamedTuple):
@@ -30,7 +36,7 @@ class Variant(NamedTuple):
     @functools.lru_cache(32)  # noqa: B019  (a candidate and its runner both ask; there are only 16 variants)
     def inner(self, problem: Problem) -> Problem:
         """The problem that cuDNN sees."""
-        inner = problem if self.fused else raw_problem(problem)
+        inner = problem if self.fused or _is_raw(problem) else raw_problem(problem)
         if self.staged or self.padded:
             inner = staged_problem(inner, "xwy", ALIGNMENT // problem.dtype.itemsize if self.padded else 1)
         check_geometry(inner)
