@@ -82,14 +82,10 @@ class Trainer:
 
 @contextlib.contextmanager
 def overridden() -> Iterator[None]:
-    """`faltung.enabled`, but the dispatcher's overrides go too, since they would cost stock host time."""
-    with faltung.enabled():
-        if torch.cuda.is_available():
-            replayer.attach(wait=True)
-        yield
-    replayer.detach()
-    switch._library()._destroy()
-    switch._library.cache_clear()
+    """Afterwards the dispatcher's overrides go too, since they would cost stock host time."""
+    faltung.enable()
+    yield
+    switch.remove_overrides()
 
 
 _trainers: dict[str, Trainer] = {}

@@ -22,7 +22,7 @@ def fresh_faltung(monkeypatch):
 @pytest.fixture
 def ran(monkeypatch):
     """The plan of each call that reached Faltung, in order. None is replayed, which Python wouldn't see."""
-    monkeypatch.setattr(replay, "expect", lambda key, device: None)
+    monkeypatch.setattr(replay.replayer, "takes", lambda call: False)
     plans, call = [], selection.Plan.__call__
 
     def recording(plan, *arguments):

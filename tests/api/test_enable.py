@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import faltung
 from faltung import selection
-from faltung.calls import convolution, state
+from faltung.calls import state, table
 from faltung.calls.problems import layer_problems
 from faltung.problem import TensorSpec
 
@@ -90,11 +90,11 @@ def test_a_repeated_call_is_not_planned_again(layer, passes, monkeypatch):
 
 @pytest.mark.host
 def test_planned_calls_are_bounded(monkeypatch):
-    monkeypatch.setattr(convolution, "MOST_CALLS", 4)
+    monkeypatch.setattr(table, "CAPACITY", 4 * table.HEAVY)
     with faltung.enabled():
         for size in range(1, 12):
             assert F.conv1d(torch.ones(1, 1, size), torch.ones(1, 1, 1)).sum() == size
-            assert len(convolution.calls) <= 4
+            assert len(table.entries) <= 4
 
 
 def test_the_gradients_are_prefetched_and_match_layer_problems(layer, ran, monkeypatch):
@@ -113,7 +113,7 @@ def test_pytorchs_flags_are_followed_from_call_to_call(monkeypatch):
     layer = torch.ones(1, 1, 3, 3), torch.ones(1, 1, 3, 3), None
     policies, plan_for = [], selection.plan_for
 
-    def recording(problem, policy):
+    def recording(problem, policy, earlier):
         policies.append((policy.deterministic, policy.tf32))
         return plan_for(problem, policy)
 
@@ -323,7 +323,7 @@ def test_a_lock_held_at_fork_does_not_hang_a_worker():
 
     faltung.enable()
     loader = torch.utils.data.DataLoader(Blurred(), num_workers=1, multiprocessing_context="fork", timeout=60)
-    with switch._registering:
+    with switch._lock:
         batches = iter(loader)
     assert [batch.item() for batch in batches] == [9, 12]
 

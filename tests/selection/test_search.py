@@ -9,7 +9,7 @@ from faltung import selection
 from faltung.algorithms.base import Candidate
 from faltung.errors import FaltungError, NoCandidateError
 from faltung.policy import Policy
-from faltung.selection import failures, plan, ranking, usage
+from faltung.selection import failures, family, ranking, usage
 from faltung.selection.measure import trial
 from faltung.selection.measure.verification import random_operands
 from faltung.selection.store.records import Entry
@@ -249,11 +249,11 @@ def test_a_reused_choice_still_keeps_the_limit(rivals):
 
 
 def test_memory_for_plans_and_stats_is_bounded(rivals, monkeypatch):
-    monkeypatch.setattr(plan, "MOST_PLANS", 4)
+    monkeypatch.setattr(family, "MOST_FAMILIES", 4)
     monkeypatch.setattr(usage, "MOST_ROWS", 4)
-    for problem in map(sized, range(20, 30)):
+    for problem in (make_problem("forward", (20,), taps, device="cpu") for taps in range(1, 11)):
         rivals.plan(problem)(*random_operands(problem))
-    assert (len(plan._plans), len(selection.stats()), selection.stats().calls) == (4, 4, 10)
+    assert (len(family.families), len(selection.stats()), selection.stats().calls) == (4, 4, 10)
 
 
 def test_threads_share_one_search(rivals):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from faltung import compat, recording
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
 from faltung.algorithms.shared.finish import Finished, raw_problem
 from faltung.algorithms.shared.windows import copy_window
@@ -24,12 +25,9 @@ _TF32_CONFLICT = "PyTorch's gradients follow torch.backends.cudnn.conv.fp32_prec
 
 
 class _Guard(threading.local):
-    """True inside `with inside_stock:`, for the stock `convolution`, which dispatches to `_convolution`."""
+    """Counts open `with inside_stock:` blocks. The stock `convolution` dispatches to `_convolution`."""
 
     depth = 0
-
-    def __bool__(self) -> bool:
-        return self.depth > 0
 
     def __enter__(self) -> None:
         self.depth += 1
@@ -43,11 +41,18 @@ inside_stock = _Guard()
 
 @functools.cache
 def stock_kernels() -> dict[str, dict[str, Any]]:
-    """`stock_kernels()["CUDA"]["convolution"].call_boxed(keyset, ...)`. Call it before overriding them."""
+    """By dispatch key and operator. Call it before overriding them."""
     return {
         key: {name: torch.library.get_kernel(f"aten::{name}", key) for name in OPERATORS}
         for key in ("CPU", "CUDA")
     }
+
+
+@functools.cache
+def stock_kernel(name: str, on_gpu: bool) -> Callable[..., Any]:
+    key = "CUDA" if on_gpu else "CPU"
+    keyset = compat.DispatchKeySet(getattr(compat.DispatchKey, key))
+    return functools.partial(stock_kernels()[key][name].call_boxed, keyset)
 
 
 class _Arguments(NamedTuple):
@@ -100,7 +105,7 @@ def _must_refuse_tf32(problem: Problem) -> bool:
 
 
 def _cudnn_allows_tf32() -> bool:
-    return torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    return compat.fp32_precision("cuda", "conv") == "tf32"
 
 
 def _on_cache_line(tensor: Tensor) -> Tensor:
@@ -115,32 +120,27 @@ class _OneCall(Runner):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        key = "CUDA" if problem.device.is_gpu else "CPU"
         self._is_backward = _is_backward_call(problem)
-        kernel = stock_kernels()[key]["convolution_backward" if self._is_backward else "_convolution"]
-        self._kernel = functools.partial(
-            kernel.call_boxed, torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-        )
+        self._name = "convolution_backward" if self._is_backward else "_convolution"
+        self._kernel = stock_kernel(self._name, problem.device.is_gpu)
         arguments = _arguments(problem)
         assert arguments is not None
         self._arguments = arguments
-        self._strides = problem.result.strides
+        self._result = problem.result
         self._on_cpu = not problem.device.is_gpu
         self._refuses_tf32 = _must_refuse_tf32(problem)
-        self._bias_sizes = [problem.output_gradient.shape[1]] if problem.bias_grad else None
+
+    def _call(self, results: tuple[TensorSpec | None, ...], *arguments: Any) -> Any:
+        """`results` describes what the kernel returns, for a recording."""
+        if not (tape := recording.thread.tape):
+            return self._kernel(*arguments)
+        made = tape.call(stock_kernels()[tape.dispatch_key][self._name], arguments, results)
+        return made if self._is_backward else made[0]
 
     def _forward(self, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
-        flags = torch._C
-        return self._kernel(
-            first,
-            second,
-            extras.bias,
-            *self._arguments,
-            flags._get_cudnn_benchmark(),
-            flags._get_cudnn_deterministic() or flags._get_deterministic_algorithms(),
-            flags._get_cudnn_enabled(),
-            not self._refuses_tf32,
-        )
+        deterministic = compat.cudnn_deterministic() or compat.deterministic_algorithms()
+        flags = compat.cudnn_benchmark(), deterministic, compat.cudnn_enabled(), not self._refuses_tf32
+        return self._call((self._result,), first, second, extras.bias, *self._arguments, *flags)
 
     def _backward(self, first: Tensor, second: Tensor, extras: Extras) -> Tensor:
         if self._refuses_tf32 and _cudnn_allows_tf32():
@@ -149,11 +149,22 @@ class _OneCall(Runner):
         # PyTorch takes the gradient's shape and layout from the tensor that it belongs to.
         like = self._allocate()
         if problem.kind == "dgrad":
-            return self._kernel(first, like, second, None, *self._arguments, (True, False, False))[0]
+            return self._call(
+                (self._result,), first, like, second, None, *self._arguments, (True, False, False)
+            )[0]
         gradient, source = (first, second) if problem.transposed else (second, first)
-        _, result, bias_grad = self._kernel(
-            gradient, source, like, self._bias_sizes, *self._arguments, (False, True, problem.bias_grad)
+        bias = (
+            TensorSpec.dense(problem.output_gradient.shape[1:2], problem.dtype) if problem.bias_grad else None
         )
+        arguments = (
+            gradient,
+            source,
+            like,
+            bias and bias.shape,
+            *self._arguments,
+            (False, True, problem.bias_grad),
+        )
+        _, result, bias_grad = self._call((None, self._result, bias), *arguments)
         if extras.bias_grad is not None:
             extras.bias_grad.copy_(bias_grad)
         return result
@@ -165,10 +176,10 @@ class _OneCall(Runner):
 
     def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
         result = self._run(first, second, extras)
-        if result.stride() == self._strides:
+        if result.stride() == self._result.strides:
             return result
-        if TensorSpec.of(result).live_strides == self.problem.result.live_strides:
-            return result.as_strided_(result.shape, self._strides)
+        if TensorSpec.of(result).live_strides == self._result.live_strides:
+            return result.as_strided_(result.shape, self._result.strides)
         return self._allocate().copy_(result)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:

@@ -2,19 +2,41 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from faltung.api.post_ops import Activation, Sum, Tail, flat_step, is_number
-from faltung.calls.convolution import MOST_CALLS, Layer, MaybeTensor
-from faltung.calls.geometry import is_whole, make_geometry, whole
+from faltung.api.post_ops import Activation, Sum, flat_step, is_number
+from faltung.calls.convolution import Convolution, MaybeTensor, Tail
+from faltung.calls.geometry import Padding, PerAxis, is_whole, make_geometry, whole
 from faltung.calls.layouts import looks_channels_last
 from faltung.calls.problems import default_out_dtype
 from faltung.dtypes import BYTES, FLOATS, INTEGER_RESULTS, INTEGERS, KERNEL_FLOATS
 from faltung.policy import Policy
 from faltung.problem import Ints
+
+
+class Arguments(NamedTuple):
+    """`conv`'s, as they were given."""
+
+    x: Tensor
+    w: Tensor
+    bias: MaybeTensor
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
+    groups: int
+    transposed: bool
+    output_padding: PerAxis
+    flip: bool
+    scale: Any
+    post_ops: Sequence[Sum | Activation]
+    out_dtype: torch.dtype | None
+    input_zero_point: int
+    weight_zero_point: Any
+    output_zero_point: int
+    policy: Policy | None
 
 
 def check_tensor(name: str, tensor: Any, first: MaybeTensor = None) -> None:
@@ -29,27 +51,32 @@ def check_tensor(name: str, tensor: Any, first: MaybeTensor = None) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {first.device}")
 
 
-def autocast(first: Tensor, *others: Any) -> Sequence[Any]:
-    """Cast as autocast does for PyTorch's convolutions."""
-    tensors, kind = (first, *others), "cuda" if first.is_cuda else "cpu"
+def autocast(first: Any, *others: Any) -> Sequence[Any]:
+    """Cast as autocast does for PyTorch's convolutions. What is no tensor is left for the checks."""
+    tensors = (first, *others)
+    if not isinstance(first, Tensor):
+        return tensors
+    kind = "cuda" if first.is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind) or not first.is_floating_point() or first.is_meta:
         return tensors
     dtype = torch.get_autocast_dtype(kind)
-    return [t.to(dtype) if t is not None and t.dtype in KERNEL_FLOATS else t for t in tensors]
+    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in KERNEL_FLOATS else t for t in tensors]
 
 
-def _make_layer(first: tuple[Ints, Ints], second: tuple[Ints, Ints], policy: Any, *geometry: Any) -> Layer:
+def _make_layer(
+    first: tuple[Ints, Ints], second: tuple[Ints, Ints], policy: Any, *geometry: Any
+) -> Convolution:
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError(f"policy must be a faltung.Policy or None, not {policy!r}")
-    return Layer(
+    return Convolution(
         make_geometry(*geometry), looks_channels_last(*first) or looks_channels_last(*second), policy
     )
 
 
-_known_layer = functools.lru_cache(maxsize=MOST_CALLS, typed=True)(_make_layer)
+_known_layer = functools.lru_cache(maxsize=1024, typed=True)(_make_layer)
 
 
-def describe_layer(first: Tensor, second: Tensor, policy: Policy | None, *geometry: Any) -> Layer:
+def describe_layer(first: Tensor, second: Tensor, policy: Policy | None, *geometry: Any) -> Convolution:
     """`geometry` is `make_geometry`'s arguments. Either operand can make the results channels-last."""
     layouts = (first.shape, first.stride()), (second.shape, second.stride())
     if not torch.compiler.is_compiling():
@@ -137,18 +164,10 @@ def _addend(tensor: Tensor, x: Tensor, shape: Ints) -> Tensor:
 
 
 def _describe_tail(
-    layer: Layer,
-    x: Tensor,
-    w: Tensor,
-    bias: MaybeTensor,
-    scale: Any,
-    post_ops: Sequence[Sum | Activation],
-    out_dtype: torch.dtype | None,
-    input_zero_point: Any,
-    weight_zero_point: Any,
-    output_zero_point: Any,
+    layer: Convolution, x: Tensor, w: Tensor, bias: MaybeTensor, given: Arguments
 ) -> tuple[Tail, tuple[MaybeTensor, ...]]:
     """`run_forward`'s tail and tensors."""
+    scale, post_ops, out_dtype = given.scale, given.post_ops, given.out_dtype
     shape = layer.geometry.y_shape
     _check_operands(x, w, bias, shape[1])
     if not isinstance(post_ops, list | tuple):
@@ -165,14 +184,14 @@ def _describe_tail(
     scales = None
     if scale is not None and not is_number(scale):
         scales = _per_channel("scale", scale, x, shape[1], torch.promote_types(x.dtype, torch.float32))
-    weight_zero_point, zero_points = _weight_zero_point(weight_zero_point, x, w, shape[1])
+    weight_zero_point, zero_points = _weight_zero_point(given.weight_zero_point, x, w, shape[1])
     tail = Tail(
         out_dtype,
         steps,
         float(scale) if scale is not None and scales is None else 1.0,
-        _zero_point("input_zero_point", input_zero_point, "x", x.dtype),
+        _zero_point("input_zero_point", given.input_zero_point, "x", x.dtype),
         weight_zero_point,
-        _zero_point("output_zero_point", output_zero_point, "the output", out_dtype),
+        _zero_point("output_zero_point", given.output_zero_point, "the output", out_dtype),
     )
     tensors = (x, w, bias, scales, zero_points, *sums)
     if not (x.is_floating_point() and out_dtype.is_floating_point):
@@ -190,20 +209,15 @@ def _refuse_gradients(tensors: Sequence[MaybeTensor], dtype: torch.dtype, out_dt
             )
 
 
-def prepare(
-    x: Tensor,
-    w: Tensor,
-    bias: MaybeTensor,
-    geometry: Sequence[Any],
-    epilogue: Sequence[Any],
-    policy: Policy | None,
-) -> tuple[Layer, Tail, tuple[Any, ...]]:
-    """Check `conv`'s arguments, given in the order of its signature, and apply autocast."""
-    check_tensor("x", x)
-    check_tensor("w", w, x)
-    if bias is not None:
-        check_tensor("bias", bias, x)
-    x, w, bias = autocast(x, w, bias)
-    layer = describe_layer(x, w, policy, x.shape, w.shape, *geometry)
-    tail, tensors = _describe_tail(layer, x, w, bias, *epilogue)
+def prepare(given: Arguments) -> tuple[Convolution, Tail, tuple[Any, ...]]:
+    """Check `conv`'s arguments, and apply autocast."""
+    a = given
+    check_tensor("x", a.x)
+    check_tensor("w", a.w, a.x)
+    if a.bias is not None:
+        check_tensor("bias", a.bias, a.x)
+    x, w, bias = autocast(a.x, a.w, a.bias)
+    geometry = (a.stride, a.padding, a.dilation, a.groups, a.transposed, a.output_padding, a.flip)
+    layer = describe_layer(x, w, a.policy, x.shape, w.shape, *geometry)
+    tail, tensors = _describe_tail(layer, x, w, bias, given)
     return layer, tail, tensors

@@ -6,30 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
-from faltung.api import operators, post_ops
-from faltung.api.post_ops import Tail
-from faltung.api.running import Gradients, run_backward, run_forward
-from faltung.calls.convolution import Layer, MaybeTensor
+from faltung import compat
+from faltung.api import fallback, operators, post_ops
+from faltung.api.operators import run_backward, run_forward
+from faltung.calls import replay
+from faltung.calls.convolution import Convolution, Gradients, MaybeTensor, Tail
 from faltung.compat import hidden_from_dynamo
 
-_is_wrapped = torch._C._dispatch_isTensorSubclassLike  # also true of meta tensors, and under a dispatch mode
-_transforms_active = torch._C._are_functorch_transforms_active
+_STEPS_ASIDE = compat.lacking("torch") is not None
 
 
 def are_plain(tensors: Sequence[MaybeTensor]) -> bool:
     """Whether their memory holds their values, and nothing is waiting to see the call."""
     for tensor in tensors:
-        if tensor is not None and (_is_wrapped(tensor) or tensor.is_neg() or tensor._is_zerotensor()):
+        # A meta tensor counts as wrapped, and so does any under a dispatch mode.
+        if tensor is not None and (
+            compat.is_wrapped(tensor) or tensor.is_neg() or compat.is_zero_tensor(tensor)
+        ):
             return False
-    return not (torch._C._has_torch_function(tensors) or torch._C._is_tracing() or _transforms_active())
+    return not (compat.has_torch_function(tensors) or compat.is_tracing() or compat.transforms_active())
 
 
 def may_differentiate(tensors: Sequence[MaybeTensor]) -> bool:
-    return forward_ad._current_level >= 0 or (
-        torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
-    )
+    return compat.in_dual_level() or (torch.is_grad_enabled() and compat.any_requires_grad(*tensors))
 
 
 class _Pass(Function):
@@ -131,12 +132,11 @@ def _recorder(function: type[_Pass]) -> Callable[..., Any]:
 
 
 record_forward, record_backward = _recorder(Conv), _recorder(ConvGradients)
-_run_training = functools.partial(run_forward, training=True)
 
 
 def _autograd_kernel(record: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with compat.below_autograd():
             return operator(*arguments)
 
     def kernel(*arguments: Any) -> Any:
@@ -145,35 +145,55 @@ def _autograd_kernel(record: Callable[..., Any], operator: Callable[..., Any]) -
     return kernel
 
 
-def convolve(layer: Layer, tail: Tail, *tensors: Any) -> Tensor:
+def convolve(layer: Convolution, tail: Tail, *tensors: Any) -> Tensor:
     """`run_forward`, differentiable and open to tracing."""
+    if _STEPS_ASIDE:
+        return fallback.convolve(layer, tail, *tensors)
     if not torch.compiler.is_compiling():
         if are_plain(tensors):
             if may_differentiate(tensors):
-                return record_forward(_run_training, layer, tail, *tensors)
+                return record_forward(run_forward, layer, tail, *tensors)
             return run_forward(layer, tail, *tensors)
-        if _transforms_active():  # torch.func can't see a Function that is inside an operator
+        if compat.transforms_active():  # torch.func can't see a Function that is inside an operator
             return Conv.apply(operators.forward_operator, layer, tail, *tensors)
     return operators.forward_operator(layer, tail, *tensors)
 
 
-def gradients(layer: Layer, bias_grad: bool, *tensors: Any) -> Gradients:
+def gradients(layer: Convolution, bias_grad: bool, *tensors: Any) -> Gradients:
     """`run_backward`, differentiable and open to tracing."""
+    if _STEPS_ASIDE:
+        return fallback.gradients(layer, bias_grad, *tensors)
     if not torch.compiler.is_compiling():
         if are_plain(tensors):
             if may_differentiate(tensors):
                 return record_backward(run_backward, layer, bias_grad, *tensors)
             return run_backward(layer, bias_grad, *tensors)
-        if _transforms_active():
+        if compat.transforms_active():
             return ConvGradients.apply(operators.backward_operator, layer, bias_grad, *tensors)
     return operators.backward_operator(layer, bias_grad, *tensors)
 
 
-operators.library.impl(
-    "conv", operators.forward_kernel(_autograd_kernel(record_forward, operators.forward_operator)), "Autograd"
+def _register(name: str, operator: Any, kernel_of: Any, differentiable: Any, aside: Any) -> None:
+    if _STEPS_ASIDE:
+        operators.library.impl(name, kernel_of(aside), "CompositeImplicitAutograd")
+        return
+    operators.register(name, operator)
+    operators.library.impl(name, kernel_of(differentiable), "Autograd")
+    for above_autograd in (False, True):
+        replay.replayer.cover(f"faltung::{name}", operator, above_autograd)
+
+
+_register(
+    "conv",
+    operators.FORWARD,
+    operators.forward_kernel,
+    _autograd_kernel(record_forward, operators.forward_operator),
+    fallback.convolve,
 )
-operators.library.impl(
+_register(
     "conv_backward",
-    operators.backward_kernel(_autograd_kernel(record_backward, operators.backward_operator)),
-    "Autograd",
+    operators.BACKWARD,
+    operators.backward_kernel,
+    _autograd_kernel(record_backward, operators.backward_operator),
+    fallback.gradients,
 )

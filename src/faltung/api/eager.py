@@ -1,87 +1,69 @@
-"""A repeated eager `conv` is one look-up: arguments that were checked and planned once are known by a key."""
+"""An eager `conv` is known by its arguments as they were given, so a repeated one is not checked again."""
 
-import functools
-import operator
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any
 
-from faltung.api.arguments import autocast, prepare
-from faltung.api.autograd import are_plain, convolve, may_differentiate, record_forward
-from faltung.api.post_ops import Sum, Tail
-from faltung.api.running import resolved, run_plan, signature
-from faltung.calls import state
-from faltung.calls.convolution import Layer, calls, plan_forward, remember
+from faltung import compat
+from faltung.api.arguments import Arguments, autocast, prepare
+from faltung.api.autograd import are_plain, convolve, may_differentiate
+from faltung.api.operators import resolved, run_plan
+from faltung.api.post_ops import Sum
+from faltung.calls import replay
+from faltung.calls.call import Call, Operator, Planned
+from faltung.calls.convolution import ForwardTensors, plan_forward
+from faltung.calls.serving import serve
 from faltung.compat import hidden_from_dynamo
-from faltung.policy import Policy
-from faltung.selection import Plan
-
-_any_autocast = torch._C._is_any_autocast_enabled
 
 
-class _Known(NamedTuple):
-    plan: Plan
-    layer: Layer
-    tail: Tail
-    is_differentiable: bool
-
-    @property
-    def provisional(self) -> bool:
-        return self.plan.provisional
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value if type(item) is not int for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else [value.tensor] if isinstance(value, Sum) else []
 
 
-def _key_and_tensors(
-    operands: Sequence[Any], geometry: Sequence[Any], epilogue: Sequence[Any], policy: Policy | None
-) -> tuple[Hashable, list[Any]]:
-    """The key is None for tensors that must go through the dispatcher."""
-    scale, post_ops, out_dtype, input_zero, weight_zero, output_zero = epilogue
-    tensors = [*operands, None, None]
-    if scale is not None and isinstance(scale, Tensor):
-        tensors[3], scale = scale, None
-    if type(weight_zero) is not int and isinstance(weight_zero, Tensor):
-        tensors[4], weight_zero = weight_zero, None
-    steps: list[Any] = []
-    for post_op in post_ops:
-        if isinstance(post_op, Sum):
-            tensors.append(post_op.tensor)
-            steps.append(post_op.scale)
-        else:
-            steps.append((post_op.name, post_op.alpha))
-    if not are_plain(tensors):
-        return None, tensors
-    if list in map(type, geometry):
-        geometry = tuple([tuple(value) if type(value) is list else value for value in geometry])
-    flags = state.followed_flags(operands[0].dtype)
-    values = (geometry, scale, out_dtype, input_zero, weight_zero, output_zero, *steps)
-    return (values, policy or state.active, flags, *map(signature, tensors)), tensors
+def _unplanned(arguments: Arguments) -> Tensor:
+    layer, tail, tensors = prepare(arguments)
+    return convolve(layer, tail, *tensors)
+
+
+def _plan(call: Call) -> Planned | None:
+    layer, tail, flat = prepare(call.arguments)
+    # The key can't stand for tensors that need converting, nor for a number held in a tensor.
+    given, used = _tensors_in(call.arguments), [tensor for tensor in flat if tensor is not None]
+    if sorted(map(id, given)) != sorted(map(id, used)) or call.arguments.x.numel() == 0:
+        return None
+    tensors = ForwardTensors.of(flat)
+    plan = plan_forward(resolved(layer, call.settings), tail, tensors, call.earlier)
+    has_scales, has_zero_points = tensors.scales is not None, tensors.zero_points is not None
+    is_scaled = tail.scale != 1
+
+    def run(a: Any) -> Tensor:
+        scales, zero_points = (
+            a.scale if has_scales else None,
+            a.weight_zero_point if has_zero_points else None,
+        )
+        sums = [post_op.tensor for post_op in a.post_ops if isinstance(post_op, Sum)]
+        tensors = ForwardTensors(a.x, a.w, a.bias, scales, zero_points, sums)
+        return run_plan(plan, tail._replace(scale=a.scale) if is_scaled else tail, tensors)
+
+    return Planned(run, [plan])
+
+
+_CONV = Operator(Arguments, _plan, lambda call: _unplanned(call.arguments), ["scale"], screened=True)
 
 
 @hidden_from_dynamo
-def conv_eagerly(
-    x: Tensor, w: Tensor, bias: Any, geometry: Sequence[Any], epilogue: Sequence[Any], policy: Policy | None
-) -> Tensor:
-    try:
-        if _any_autocast():
-            x, w, bias = autocast(x, w, bias)
-        key, given = _key_and_tensors((x, w, bias), geometry, epilogue, policy)
-        known = calls.get(key)
-    except (AttributeError, RuntimeError, TypeError):  # unhashable, or wrong in a way that `prepare` names
-        key, given, known = None, [], None
-    training = may_differentiate(given)
-    if known is None or known.provisional or (training and not known.is_differentiable):
-        layer, tail, tensors = prepare(x, w, bias, geometry, epilogue, policy)
-        # The key can't stand for tensors that need converting, nor for a number held in a tensor.
-        is_direct = key is not None and all(map(operator.is_, tensors, given))
-        if not is_direct or x.numel() == 0 or tree_any(torch.is_tensor, key):
-            return convolve(layer, tail, *tensors)
-        plan = plan_forward(resolved(layer), tail, tensors, training)
-        known = remember(
-            key, _Known(plan, layer, tail, x.is_floating_point() and tail.out_dtype.is_floating_point)
-        )
-    plan, layer, tail, _ = known
-    if training:
-        return record_forward(functools.partial(run_plan, plan), layer, tail, *given)
-    return run_plan(plan, layer, tail, *given)
+def conv_eagerly(values: tuple[Any, ...]) -> Tensor:
+    """The values are those of `Arguments`."""
+    if compat.lacking("torch"):
+        return _unplanned(Arguments(*values))
+    if compat.any_autocast():
+        x, w, bias, *rest = values
+        values = (*autocast(x, w, bias), *rest)
+    if (y := replay.replayer.replay(_CONV.native, values)) is not None:
+        return y
+    arguments, tensors = Arguments(*values), _tensors_in(values)
+    if isinstance(arguments.x, Tensor) and are_plain(tensors) and not may_differentiate(tensors):
+        return serve(_CONV, values)
+    return _unplanned(arguments)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung.api.arguments import autocast, check_tensor, describe_layer, prepare
+from faltung.api.arguments import Arguments, autocast, check_tensor, describe_layer, prepare
 from faltung.api.autograd import convolve, gradients
 from faltung.api.eager import conv_eagerly
 from faltung.api.post_ops import Activation, Sum
@@ -53,9 +53,10 @@ def conv(
     """
     geometry = (stride, padding, dilation, groups, transposed, output_padding, flip)
     epilogue = (scale, post_ops, out_dtype, input_zero_point, weight_zero_point, output_zero_point)
+    values = (x, w, bias, *geometry, *epilogue, policy)
     if not torch.compiler.is_compiling():
-        return conv_eagerly(x, w, bias, geometry, epilogue, policy)
-    layer, tail, tensors = prepare(x, w, bias, geometry, epilogue, policy)
+        return conv_eagerly(values)
+    layer, tail, tensors = prepare(Arguments(*values))
     return convolve(layer, tail, *tensors)
 
 

@@ -3,19 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from faltung.activations import ACTIVATIONS
-
-# ("sum", its scale), or an activation's name and its alpha.
-Step = tuple[str, float]
+from faltung.calls.convolution import Step
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, float | int | Real)
+    return isinstance(value, (float, int, Real))
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,17 +58,6 @@ def flat_step(post_op: Sum | Activation) -> Step:
         raise TypeError(f"post_ops may hold only faltung.Sum and faltung.Activation, not {post_op!r}")
     alpha = (ACTIVATIONS[post_op.name].default_alpha or 0.0) if post_op.alpha is None else post_op.alpha
     return post_op.name, float(alpha)
-
-
-class Tail(NamedTuple):
-    """The parts of a call's epilogue that aren't tensors."""
-
-    out_dtype: torch.dtype
-    steps: tuple[Step, ...] = ()
-    scale: float = 1.0
-    input_zero_point: int = 0
-    weight_zero_point: int = 0
-    output_zero_point: int = 0
 
 
 def has_activation(steps: Sequence[Step]) -> bool:

@@ -1,82 +1,98 @@
-"""The first call of a layer: turn its tensors into problems, get their plans, and keep them for the next."""
+"""Plan a convolution's passes, for whichever operator asks."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from faltung import recording, selection
-from faltung.algorithms.base import NO_EXTRAS, quick_extras
+from faltung import selection
+from faltung.algorithms.base import NO_EXTRAS, Extras, quick_extras
 from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
-from faltung.api.post_ops import Tail
 from faltung.calls.geometry import Geometry
 from faltung.calls.problems import gradient_problems, pass_problem
 from faltung.devices import allocator, describe
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep, TensorSpec
 
-MOST_CALLS = 4096
-
-# A call's cheap key -> what serves it. Every entry has `provisional`, and is planned again while that is set.
-calls: dict[Hashable, Any] = {}
-
-Entry = TypeVar("Entry")
 MaybeTensor = Tensor | None
+Gradients = tuple[MaybeTensor, MaybeTensor, MaybeTensor]
+# ("sum", its scale), or an activation's name and its alpha.
+Step = tuple[str, float]
 
 
-class Layer(NamedTuple):
+class Convolution(NamedTuple):
     geometry: Geometry
     channels_last: bool  # the layout of the output and of both gradients
-    policy: Policy | None
+    policy: Policy | None  # resolved, for all that this module does
 
 
-def remember(key: Hashable, entry: Entry) -> Entry:
-    if len(calls) >= MOST_CALLS:
-        calls.clear()  # safe among threads without a lock; selection still holds the plans in use
-        recording.outdate()  # which bounds the replays too
-    calls[key] = entry
-    return entry
+class Tail(NamedTuple):
+    """The parts of a call's epilogue that aren't tensors."""
+
+    out_dtype: torch.dtype
+    steps: tuple[Step, ...] = ()
+    scale: float = 1.0
+    input_zero_point: int = 0
+    weight_zero_point: int = 0
+    output_zero_point: int = 0
 
 
-def forward_problem(
-    layer: Layer,
-    tail: Tail,
-    x: Tensor,
-    w: Tensor,
-    bias: MaybeTensor = None,
-    scales: MaybeTensor = None,
-    zero_points: MaybeTensor = None,
-    *sums: Tensor,
-) -> Problem:
-    """The layer's policy must be resolved, here and below."""
-    assert layer.policy is not None
-    addends = iter(sums)
-    epilogue = Epilogue(
-        bias=None if bias is None else bias.dtype,
-        scale="channel" if scales is not None else "tensor" if tail.scale != 1 else None,
-        steps=tuple(
-            SumStep(TensorSpec.of(next(addends)), number != 1)
-            if name == "sum"
-            else ActivationStep(name, number)
-            for name, number in tail.steps
-        ),
+class ForwardTensors(NamedTuple):
+    x: Tensor
+    w: Tensor
+    bias: MaybeTensor = None
+    scales: MaybeTensor = None
+    zero_points: MaybeTensor = None
+    sums: Sequence[Tensor] = ()
+
+    @classmethod
+    def of(cls, flat: Sequence[Any]) -> "ForwardTensors":
+        """Autograd sees only tensors that are arguments of their own, so there the sums come loose."""
+        x, w, bias, scales, zero_points, *sums = flat
+        return cls(x, w, bias, scales, zero_points, sums)
+
+    def extras(self, tail: Tail) -> Extras:
+        return Extras(
+            bias=None if self.bias is None else self.bias.contiguous(),
+            scale=tail.scale if self.scales is None else self.scales.contiguous(),
+            sums=tuple(self.sums),
+            sum_scales=tuple([number for name, number in tail.steps if name == "sum"]),
+            input_zero_point=tail.input_zero_point,
+            weight_zero_point=tail.weight_zero_point
+            if self.zero_points is None
+            else self.zero_points.contiguous(),
+            output_zero_point=tail.output_zero_point,
+        )
+
+
+def _epilogue(tail: Tail, tensors: ForwardTensors) -> Epilogue:
+    sums = iter(tensors.sums)
+    steps = [
+        SumStep(TensorSpec.of(next(sums)), number != 1) if name == "sum" else ActivationStep(name, number)
+        for name, number in tail.steps
+    ]
+    by_channel = tensors.zero_points is not None
+    return Epilogue(
+        bias=None if tensors.bias is None else tensors.bias.dtype,
+        scale="channel" if tensors.scales is not None else "tensor" if tail.scale != 1 else None,
+        steps=tuple(steps),
         input_zero_point=tail.input_zero_point != 0,
-        weight_zero_point="channel"
-        if zero_points is not None
-        else "tensor"
-        if tail.weight_zero_point
-        else None,
+        weight_zero_point="channel" if by_channel else "tensor" if tail.weight_zero_point else None,
         output_zero_point=tail.output_zero_point != 0,
     )
+
+
+def forward_problem(layer: Convolution, tail: Tail, tensors: ForwardTensors) -> Problem:
+    assert layer.policy is not None
     y = TensorSpec.dense(layer.geometry.y_shape, tail.out_dtype, layer.channels_last)
-    specs = TensorSpec.of(x), TensorSpec.of(w), y
+    specs, device = (TensorSpec.of(tensors.x), TensorSpec.of(tensors.w), y), describe(tensors.x.device)
     tf32 = bool(layer.policy.tf32)
-    return pass_problem("forward", layer.geometry, *specs, describe(x.device), tf32, epilogue=epilogue)
+    return pass_problem("forward", layer.geometry, *specs, device, tf32, epilogue=_epilogue(tail, tensors))
 
 
-def expected_gradients(layer: Layer, forward: Problem, wanted: Sequence[bool]) -> dict[Pass, Problem]:
+def expected_gradients(layer: Convolution, forward: Problem, wanted: Sequence[bool]) -> dict[Pass, Problem]:
     """What backward will ask for, given which of the input, weight and bias want gradients."""
     dy = replace(forward.result, dtype=forward.dtype)
     x, w = forward.first if wanted[1] else None, forward.second if wanted[0] else None
@@ -85,14 +101,15 @@ def expected_gradients(layer: Layer, forward: Problem, wanted: Sequence[bool]) -
     )
 
 
-def plan_forward(layer: Layer, tail: Tail, tensors: Sequence[Any], training: bool) -> selection.Plan:
+def plan_forward(layer: Convolution, tail: Tail, tensors: ForwardTensors, earlier: int) -> selection.Plan:
+    """While a new layer is tuned, the kernels of the gradients that it will need compile."""
     assert layer.policy is not None
-    problem = forward_problem(layer, tail, *tensors)
-    if training:
-        wanted = [tensor is not None and tensor.requires_grad for tensor in tensors[:3]]
+    problem = forward_problem(layer, tail, tensors)
+    wanted = [tensor is not None and tensor.requires_grad for tensor in (tensors.x, tensors.w, tensors.bias)]
+    if any(wanted) and torch.is_grad_enabled() and selection.will_search(problem, layer.policy):
         for gradient in expected_gradients(layer, problem, wanted).values():
             selection.prefetch(gradient, layer.policy)
-    return selection.plan_for(problem, layer.policy)
+    return selection.plan_for(problem, layer.policy, earlier=earlier)
 
 
 def _allocator_on(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:
@@ -102,24 +119,27 @@ def _allocator_on(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:
         with torch.cuda.device(device.index):
             return allocate()
 
-    return switch_and_allocate if device.is_gpu and torch.cuda.device_count() > 1 else allocate
+    return switch_and_allocate if selection.must_switch_to(device) else allocate
 
 
 class Backward:
     """A layer's gradients: the input's if made with w, the weight's if made with x, and the bias's."""
 
-    def __init__(self, layer: Layer, dy: Tensor, x: MaybeTensor, w: MaybeTensor, bias_grad: bool) -> None:
+    def __init__(
+        self, layer: Convolution, dy: Tensor, x: MaybeTensor, w: MaybeTensor, bias_grad: bool, earlier: int
+    ) -> None:
         geometry, channels_last, policy = layer
         assert policy is not None
         device, limit, spec = describe(dy.device), policy.limit, TensorSpec.of(dy)
         self._device_index, self._transposed = dy.get_device(), geometry.transposed
-        bias = TensorSpec.dense(spec.shape[1:2], spec.dtype)
-        self._allocate_bias = _allocator_on(bias, device) if bias_grad else None
+        self._allocate_bias = self._allocate_dense_dy = self._sum_bias = None
+        if bias_grad:
+            self._allocate_bias = _allocator_on(TensorSpec.dense(spec.shape[1:2], spec.dtype), device)
 
         # Fast kernels can't read a broadcast gradient, such as that of `sum`.
-        broadcast = any(size > 1 and stride == 0 for size, stride in zip(dy.shape, dy.stride(), strict=True))
-        self._allocate_dense_dy = None
-        if broadcast and limit is None:
+        if limit is None and any(
+            size > 1 and not step for size, step in zip(spec.shape, spec.strides, strict=True)
+        ):
             spec = TensorSpec.dense(spec.shape, spec.dtype, channels_last)
             self._allocate_dense_dy = _allocator_on(spec, device)
 
@@ -127,21 +147,15 @@ class Backward:
         problems = gradient_problems(
             geometry, channels_last, spec, x_spec, w_spec, device, bool(policy.tf32), bias_grad
         )
-        plans = {name: selection.plan_for(problem, policy) for name, problem in problems.items()}
-        self._dgrad, self._wgrad = plans.get("dgrad"), plans.get("wgrad")
+        plans = {name: selection.plan_for(each, policy, earlier=earlier) for name, each in problems.items()}
+        self.plans, self._dgrad, self._wgrad = list(plans.values()), plans.get("dgrad"), plans.get("wgrad")
         # A copy kept from the first gradient would add to the second's workspace.
         self._shares_copies = len(plans) == 2 and limit is None
-        self._sum_bias = None
         if bias_grad and x is None:
             partial_sums = limit is None or bias_gradient_workspace(spec, device, True) <= limit
             self._sum_bias = BiasGradient(spec, device, partial_sums)
 
-    @property
-    def provisional(self) -> bool:
-        dgrad, wgrad = self._dgrad, self._wgrad
-        return (dgrad is not None and dgrad.provisional) or (wgrad is not None and wgrad.provisional)
-
-    def __call__(self, dy: Tensor, x: Any, w: Any) -> tuple[MaybeTensor, MaybeTensor, MaybeTensor]:
+    def __call__(self, dy: Tensor, x: Any, w: Any) -> Gradients:
         dx = dw = None
         if self._allocate_dense_dy is not None:
             dy = self._allocate_dense_dy().copy_(dy)

@@ -36,9 +36,13 @@ def _command(target: Path) -> str:
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
         *(f"-I{pytorch / 'include'}", f"-I{sysconfig.get_path('include')}", str(_SOURCES / "module.cpp")),
-        *(f"-L{pytorch / 'lib'}", "-ltorch_cpu", "-lc10", "-o", draft),
+        *(f"-L{pytorch / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-o", draft),
     ]
     return f"{shlex.join(compile_)} && {shlex.join(['mv', draft, str(target)])}"
+
+
+def is_built() -> bool:
+    return importlib.util.find_spec("triton") is not None and _binary_path().exists()
 
 
 class Build:
@@ -63,7 +67,7 @@ class Build:
         return self._process is not None and self._process.poll() is None
 
     def load(self) -> ModuleType:
-        """It waits for the compiler."""
+        """Import the module, waiting for its build if need be."""
         if self._process:
             with self._messages as messages:
                 if status := self._process.wait():

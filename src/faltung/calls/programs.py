@@ -1,74 +1,61 @@
-"""Put a recording, and the call that it stands for, in the terms of the C++ in `native/`."""
+"""Record a call as a program, in the terms of the C++ in `native/`."""
 
 import ctypes
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from faltung.launch import cuda, driver, tensor_maps
+from faltung import recording
+from faltung.calls.call import Call
+from faltung.launch import driver, tensor_maps
 from faltung.launch.arguments import TensorMap
-from faltung.problem import ALIGNMENT, TensorSpec
-from faltung.recording import NotReplayable, Placeholder, Tape
-
-INPUTS = 3  # a tape's first slots
+from faltung.problem import TensorSpec
+from faltung.recording import CudnnExecution, Meter, Placeholder, Step
 
 
-def connect_driver(module: ModuleType) -> None:
-    current_stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
-    functions = (current_stream, cuda.library().cuLaunchKernel, cuda.library().cuTensorMapEncodeTiled)
-    module.use_driver(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
+class Program(NamedTuple):
+    inputs: int  # how many tensors a call brings. They have the first slots.
+    specs: list[TensorSpec]  # of the other slots
+    scalars: int  # how many numbers it brings
+    constants: list[float]  # the other numbers
+    steps: list[Step]
+    results: list[int]
+    is_single: bool  # it returns a tensor rather than a sequence
+    meters: list[int]
+    context: int  # CUDA's, for a thread that has none
+    owners: list[object]
+
+    @property
+    def holds_cudnn_plan(self) -> bool:
+        return any(type(step.action) is CudnnExecution for step in self.steps)
 
 
-def key_of(
-    module: ModuleType, settings: Sequence[int], inputs: Sequence[Tensor | None], arguments: Sequence[Any]
-) -> list[int]:
-    """Each list follows its length, so no two calls spell the same key."""
-    key = list(settings)
-    for t in inputs:
-        if t is None:
-            key.append(-1)
-        else:
-            dtype = module.DTYPES[str(t.dtype)]
-            key += (t.dim(), *t.shape, *t.stride(), dtype, t.get_device(), t.data_ptr() % ALIGNMENT)
-    for argument in arguments:
-        key += (len(argument), *argument) if isinstance(argument, Sequence) else (argument,)
-    return key
+def program_of(call: Call, run: Callable[[Any], Any], meter: Meter) -> Program:
+    first = call.arguments[0]
+    index = first.get_device()
+    with torch.cuda.device(index), recording.taping("CUDA" if first.is_cuda else "CPU") as tape:
+        arguments = call.placeholders(tape)
+        inputs, scalars = len(tape.specs), len(tape.numbers)
+        results = run(arguments)
+    is_single, meters = isinstance(results, Placeholder), [meter, *tape.meters]
+    return Program(
+        inputs,
+        tape.specs[inputs:],
+        scalars,
+        tape.numbers[scalars:],
+        list(map(_with_encoded_maps, tape.steps)),
+        list(map(tape.slot_of, [results] if is_single else results)),
+        is_single,
+        list(map(ctypes.addressof, meters)),
+        driver.primary_context(index) if first.is_cuda else 0,
+        [*meters, *(action.owner for action, _ in tape.steps if type(action) is CudnnExecution)],
+    )
 
 
-def _kernel(module: ModuleType, kernel: driver.Kernel) -> Any:
-    tensors = []
-    for position, parameter in enumerate(kernel.parameters):
-        if isinstance(parameter, TensorMap):
-            tensors.append((position, module.Encoding(*tensor_maps.encoding_of(parameter))))
-        elif not isinstance(parameter, int):
-            tensors.append((position, None))
-    fixed = [parameter if isinstance(parameter, int) else 0 for parameter in kernel.parameters]
-    return module.Kernel(kernel.function, kernel.grid, kernel.threads, kernel.shared_memory, fixed, tensors)
-
-
-def program_of(module: ModuleType, tape: Tape, results: Sequence[Placeholder | None]) -> Any:
-    """A tensor lives from its first step to its last, so a replay never holds more than the call did."""
-    returned = [None if result is None else result.slot for result in results]
-    uses = [(slot, number) for number, step in enumerate(tape.steps) for slot in step.slots if slot >= INPUTS]
-    first_steps, last_steps = dict(reversed(uses)), dict(uses)
-    if not first_steps.keys() >= set(returned) - {None}:
-        raise NotReplayable("no step writes a result")
-    steps = [
-        module.Step(
-            _kernel(module, action) if isinstance(action, driver.Kernel) else module.Callback(action),
-            slots,
-            [slot for slot, first in first_steps.items() if first == number],
-            [slot for slot, last in last_steps.items() if last == number and slot not in returned],
-        )
-        for number, (action, slots) in enumerate(tape.steps)
-    ]
-    specs = []
-    for slot, spec in enumerate(tape.specs):
-        if slot not in returned:
-            spec = TensorSpec.dense((spec.span * spec.dtype.itemsize,), torch.uint8)
-        specs.append(module.Spec(spec.shape, spec.strides, module.DTYPES[str(spec.dtype)]))
-    counters = list(map(ctypes.addressof, tape.counters))
-    return module.Program(specs, steps, returned, counters, tape.counters)
+def _with_encoded_maps(step: Step) -> Step:
+    kernel = step.action
+    if type(kernel) is not driver.Kernel or TensorMap not in map(type, kernel.parameters):
+        return step
+    parameters = tuple(tensor_maps.encoding_of(p) if type(p) is TensorMap else p for p in kernel.parameters)
+    return step._replace(action=kernel._replace(parameters=parameters))  # type: ignore[arg-type]

@@ -1,36 +1,32 @@
-"""Record a layer's second call on a GPU, so that native code serves the later ones without Python."""
+"""The native module that replays GPU calls: its build, and its place in the dispatcher."""
 
 import atexit
 import ctypes
 import os
-import threading
-import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from faltung import recording
-from faltung.algorithms.base import quick_extras
-from faltung.calls import convolution, extension, programs, state
-from faltung.problem import TensorSpec
-from faltung.selection import Plan
+from faltung import forks
+from faltung.calls import extension, programs, state
+from faltung.calls.call import Call, Operator
+from faltung.launch import cuda
+from faltung.recording import Meter, NotReplayable
 from faltung.selection.failures import log
-
-_SETTLING_SECONDS = 0.02
 
 
 class Replayer:
-    """The native kernels of one type of device, from their build to their place in the dispatcher."""
-
-    def __init__(self, device_type: str) -> None:
-        self.device_type = device_type
+    def __init__(self, dispatch_key: str) -> None:
+        self.dispatch_key = dispatch_key
         self.why_unavailable: str | None = None
-        self._lock = threading.RLock()
+        # Given `Operator.native` and the arguments: the call's results, or None if Python must serve it.
+        self.replay: Callable[[Any, tuple[Any, ...]], Any] = lambda operator, values: None
+        self._lock = forks.Lock()
         self._build: extension.Build | None = None
         self._module: Any = None
-        self._library: Any = None
+        self._has_driver = False
+        self._covers: dict[str, list[Any]] = {}
 
     def load(self, wait: bool) -> Any:
         """The native module. None if it can't be had, or without `wait` while it is being built."""
@@ -43,70 +39,58 @@ class Replayer:
                     self._build = self._build or extension.Build()
                     if wait or not self._build.is_running:
                         module = self._build.load()
-                        programs.connect_driver(module)
-                        self._module = module
+                        module.use_policy(ctypes.addressof(state.active_number))
+                        self._module, self.replay = module, module.replay
                 except Exception as error:
                     self.why_unavailable = f"{type(error).__name__}: {' '.join(str(error).split())}"
                     log.warning("repeated calls stay in Python, at more host time: %s", self.why_unavailable)
             return self._module
 
-    def attach(self, wait: bool = False) -> Any:
-        """As `load`, with the module's kernels in front of the overrides, which must be registered."""
-        with self._lock:
-            if self.load(wait) and self._library is None:
-                # The dispatcher must not change under a call. Threads that repeat calls gather at the lock.
-                time.sleep(_SETTLING_SECONDS)
-                addresses = map(ctypes.addressof, (recording.epoch, state.active_number))
-                self._library = self._module.cover(self.device_type.upper(), *addresses)
-                atexit.register(self.detach)  # before PyTorch drops the kernels that these hand on to
-            return self._module
+    def cover(self, name: str, operator: Operator, above_autograd: bool = False) -> None:
+        """Put native code in front of the Python kernel that has just been registered for an operator.
 
-    def detach(self) -> None:
-        """Only while no thread runs a convolution."""
-        if self._library is not None:
-            self._library.reset()
-            self._library = None
+        The dispatcher must not change under a call, so this is the only moment for it. A module that is built
+        later is reached through the Python kernel.
+        """
+        has_device = self.dispatch_key != "CUDA" or (torch.version.cuda and torch.cuda.device_count())
+        if not (has_device and extension.is_built() and self.load(wait=False)):
+            return
+        native, key = operator.native, self.dispatch_key
+        if above_autograd:
+            native, key = (*native[:2], True), f"Autograd{key}"
+        self._covers.setdefault(name, []).append(self._module.cover(native, name, key))
+        atexit.register(self.uncover, name)  # before PyTorch drops the kernels that these hand on to
+
+    def uncover(self, name: str) -> None:
+        """Only while no thread runs the operator."""
+        for library in self._covers.pop(name, ()):
+            library.reset()
+
+    def takes(self, call: Call) -> bool:
+        """The first call that it could take starts the build."""
+        if call.arguments[0].is_cuda != (self.dispatch_key == "CUDA"):
+            return False
+        return (self._module or self.load(wait=False)) is not None
+
+    def record(self, call: Call, run: Callable[[Any], Any], meter: Meter) -> tuple[object, bool]:
+        """What keeps the program in native code's index, and whether it holds a cuDNN plan."""
+        try:
+            if not self._has_driver:
+                self._module.use_driver([ctypes.cast(f, ctypes.c_void_p).value for f in driver_functions()])
+                self._has_driver = True
+            program = programs.program_of(call, run, meter)
+            # The plans follow the call's settings. Another thread may have changed the present ones.
+            recording = self._module.record(call.operator.native, call.arguments, call.settings, program)
+        except Exception as error:
+            raise NotReplayable(f"{type(error).__name__}: {error}") from None
+        return recording, program.holds_cudnn_plan
 
 
-replayer = Replayer("cuda")
-# The overrides' keys of the calls that are planned and not yet recorded.
-awaited: set[Hashable] = set()
+def driver_functions() -> list[Any]:
+    """In the order of `Driver` in native/steps.h."""
+    names = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuLaunchKernel", "cuTensorMapEncodeTiled")
+    current_stream = ctypes.CDLL("libtorch_cuda.so").aoti_torch_get_current_cuda_stream
+    return [current_stream, *(getattr(cuda.library(), name) for name in names)]
 
 
-def expect(key: Hashable, device: torch.device) -> None:
-    if device.type == replayer.device_type:
-        if len(awaited) >= 2 * convolution.MOST_CALLS:
-            awaited.clear()
-        awaited.add(key)
-        replayer.load(wait=False)
-
-
-def record_forward(key: Any, plan: Plan, inputs: Sequence[Any], arguments: Sequence[Any]) -> None:
-    def forward(x: Tensor, w: Tensor, bias: Tensor) -> list[Tensor]:
-        if inputs[2] is not None and not inputs[2].is_contiguous():
-            raise recording.NotReplayable("the bias needs a dense copy")
-        return [plan(x, w, quick_extras(None if inputs[2] is None else bias, None, None))]
-
-    record(key, forward, inputs, arguments)
-
-
-def record(
-    key: Any, call: Callable[..., Sequence[Any]], inputs: Sequence[Any], arguments: Sequence[Any]
-) -> None:
-    module = replayer.attach()
-    if module or replayer.why_unavailable:
-        awaited.discard(key)
-    if not module:
-        return
-    specs = [TensorSpec.of(inputs[0] if tensor is None else tensor) for tensor in inputs]
-    try:
-        with torch.cuda.device(inputs[0].get_device()), recording.taping() as tape:
-            results = call(*map(tape.placeholder, specs))
-        program = programs.program_of(module, tape, results)
-    except Exception as error:
-        log.debug("a call on %s stays in Python: %s", specs[0].shape, str(error))
-        return
-    # The plans were chosen under the key's settings. Another thread may have changed the present ones.
-    epoch, enabled, flags, cudnn_enabled = key[:4]
-    settings = (epoch, enabled.number, *flags, bool(cudnn_enabled))
-    module.add(programs.key_of(module, settings, inputs, arguments), program)
+replayer = Replayer("CUDA")

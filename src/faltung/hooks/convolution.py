@@ -1,204 +1,150 @@
-"""The kernels that `enable` puts in the dispatcher. They run below autograd and autocast.
-
-A repeated call builds one key, looks it up and runs the plan, so the keys are spelt out in place. On a
-GPU the second call is also recorded, and `replays` serves the later ones without coming here. It takes the
-settings from a key's first four entries.
-"""
+"""The kernels that `enable` puts in the dispatcher for convolutions. They run below autograd and autocast."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from faltung.algorithms.base import quick_extras
-from faltung.algorithms.stock import inside_stock, stock_kernels
-from faltung.api.post_ops import Tail
-from faltung.api.running import signature
+from faltung import compat
+from faltung.algorithms.base import NO_EXTRAS, quick_extras
+from faltung.algorithms.stock import inside_stock, stock_kernel, stock_kernels
 from faltung.calls import replay, state
-from faltung.calls.convolution import Backward, Layer, calls, plan_forward, remember
+from faltung.calls.call import Call, Operator, Planned
+from faltung.calls.convolution import Backward, Convolution, ForwardTensors, Tail, plan_forward
 from faltung.calls.geometry import Geometry, make_geometry
-from faltung.calls.layouts import stock_is_channels_last
-from faltung.calls.state import Flags, followed_flags
+from faltung.calls.layouts import stock_layout_of
+from faltung.calls.serving import serve
+from faltung.calls.stepping_aside import broken_demands, refusal
 from faltung.compat import hidden_from_dynamo
-from faltung.devices import describe
 from faltung.dtypes import FLOATS
-from faltung.errors import NoCandidateError
-from faltung.policy import ALGORITHMS, Policy
-from faltung.problem import ALIGNMENT, PASSES, TensorSpec
-from faltung.recording import epoch
+from faltung.policy import Policy
 
-_Ints = Sequence[int]
-_is_tracing = torch._C._is_tracing
-_cudnn_enabled = torch._C._get_cudnn_enabled
-_mkldnn_enabled = torch._C._get_mkldnn_enabled
-
-
-def _cpu_backend_switches() -> tuple[bool, int]:
-    """With the tensors, they decide which backend PyTorch would take, and so the results' strides."""
-    return _mkldnn_enabled(), torch.get_num_threads()
-
-
-@functools.cache
-def _stock_kernel(name: str, on_gpu: bool) -> Callable[..., Any]:
-    key = "CUDA" if on_gpu else "CPU"
-    keyset = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
-    return functools.partial(stock_kernels()[key][name].call_boxed, keyset)
+_GEOMETRY = [
+    ("stride", Sequence[int]),
+    ("padding", Sequence[int]),
+    ("dilation", Sequence[int]),
+    ("transposed", bool),
+    ("output_padding", Sequence[int]),
+    ("groups", int),
+]
+_FORWARD = [("x", Tensor), ("w", Tensor), ("bias", Tensor | None), *_GEOMETRY]
+# Traced TorchScript passes the flags from the time of tracing.
+_FLAGS = [(name, bool) for name in ("benchmark", "deterministic", "cudnn_enabled", "tf32")]
+_BACKWARD = [
+    *((name, Tensor) for name in ("dy", "x", "w")),
+    ("bias_sizes", Sequence[int] | None),
+    *_GEOMETRY,
+    ("wanted", Sequence[bool]),
+]
 
 
-def _call_stock(name: str, first: Tensor, *rest: Any) -> Any:
-    return _stock_kernel(name, first.is_cuda)(first, *rest)
-
-
-def _stock(name: str, *arguments: Any) -> Any:
+def _stock(name: str, values: Sequence[Any]) -> Any:
     with inside_stock:
-        return _call_stock(name, *arguments)
+        return stock_kernel(name, values[0].is_cuda)(*values)
 
 
-def _broken_demands(policy: Policy, on_gpu: bool) -> list[str]:
-    """The fields of a policy that PyTorch's own kernel isn't known to keep."""
-    kept = {
-        "workspace_limit": policy.limit is None,
-        "deterministic": not (policy.deterministic and on_gpu),
-        "batch_invariant": not policy.batch_invariant,
-        "allow": policy.allow is None or "torch" in policy.allow,
-        "deny": all(entry.partition(":")[0] in set(ALGORITHMS) - {"torch"} for entry in policy.deny),
-        "require": set(policy.require) <= (set() if on_gpu else {"deterministic"}),
-        "force": all(policy.forced(name) in (None, "torch") for name in PASSES),
-    }
-    return [f"{name}={getattr(policy, name)!r}" for name, is_kept in kept.items() if not is_kept]
+def _policy(call: Call) -> Policy:
+    settings, arguments = call.settings, call.arguments
+    if hasattr(arguments, "tf32"):
+        deterministic, tf32 = (
+            settings.deterministic or arguments.deterministic,
+            settings.tf32 and arguments.tf32,
+        )
+        settings = settings._replace(deterministic=deterministic, tf32=tf32)
+    return state.resolve(None, settings)
 
 
-def _leave_to_stock(run: Callable[[], Any], policy: Policy, x: Tensor, w: Tensor, is_valid: bool) -> Any:
-    """For calls that Faltung has no algorithm for. PyTorch gets the first word on those that seem invalid."""
-    broken = _broken_demands(policy, x.is_cuda) if x.numel() else []
-    if not broken:
-        return run()
-    if not is_valid:
-        run()
-    raise NoCandidateError(
-        f"Faltung has no algorithm for this convolution of {x.dtype} {tuple(x.shape)} with {w.dtype} "
-        f"{tuple(w.shape)}, and PyTorch's own may break the policy's {', '.join(broken)}"
-    )
-
-
-def _valid_geometry(x: Tensor, w: Tensor, other: Tensor | None, arguments: Sequence[Any]) -> Geometry | None:
-    stride, padding, dilation, transposed, output_padding, groups = arguments
-    alike = all(t is None or (t.dtype, t.device) == (x.dtype, x.device) for t in (w, other))
-    if not alike or any(entry < 0 for entry in padding):
+def _valid_geometry(arguments: Any) -> Geometry | None:
+    a, x = arguments, arguments.x
+    other = a.dy if hasattr(a, "dy") else a.bias
+    kind = x.dtype, x.device
+    if min(a.padding, default=0) < 0 or any(
+        t is not None and (t.dtype, t.device) != kind for t in (a.w, other)
+    ):
         return None
     try:
-        return make_geometry(x.shape, w.shape, stride, padding, dilation, groups, transposed, output_padding)
+        geometry = make_geometry(
+            x.shape, a.w.shape, a.stride, a.padding, a.dilation, a.groups, a.transposed, a.output_padding
+        )
     except ValueError:
         return None
+    shape = geometry.y_shape if hasattr(a, "dy") else geometry.y_shape[1:2]
+    return geometry if other is None or other.shape == shape else None
 
 
-def _stock_layer(geometry: Geometry, x: Tensor, w: Tensor, policy: Policy) -> Layer:
-    channels_last = stock_is_channels_last(geometry, TensorSpec.of(x), TensorSpec.of(w), describe(x.device))
-    return Layer(geometry, channels_last, policy)
+def _layer(call: Call) -> Convolution | None:
+    """None for a call that Faltung has no algorithm for, or that came just as another thread disabled it."""
+    x, geometry = call.arguments.x, _valid_geometry(call.arguments)
+    if geometry is None or x.dtype not in FLOATS or x.numel() == 0 or not call.settings.enabled:
+        return None
+    return Convolution(geometry, stock_layout_of(geometry, x, call.arguments.w), _policy(call))
 
 
-@hidden_from_dynamo
-def convolution(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    stride: _Ints,
-    padding: _Ints,
-    dilation: _Ints,
-    transposed: bool,
-    output_padding: _Ints,
-    groups: int,
-    flags: Flags | None = None,
-) -> Tensor:
-    enabled = state.active
-    if enabled is None or _is_tracing():
-        # On to `_convolution`, which is what the TorchScript tracer records.
-        return _call_stock(
-            "convolution", x, w, bias, stride, padding, dilation, transposed, output_padding, groups
-        )
-    dtype, device = x.dtype, x.get_device()
-    flags = flags or followed_flags(dtype)
-    # fmt: off
-    key = (
-        epoch.value, enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
-        x.shape, x.stride(), dtype, device, x.data_ptr() % ALIGNMENT,
-        w.shape, w.stride(), w.dtype, w.get_device(), w.data_ptr() % ALIGNMENT,
-        None if bias is None else signature(bias),
-        *stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups,
+def _leave_to_stock(name: str, call: Call) -> Any:
+    """PyTorch gets the first word on a call that seems invalid."""
+    x, w = call.arguments.x, call.arguments.w
+    broken = broken_demands(_policy(call), x.is_cuda) if x.numel() and call.settings.enabled else []
+    if not broken:
+        return _stock(name, call.arguments)
+    if _valid_geometry(call.arguments) is None:
+        _stock(name, call.arguments)
+    operands = f"{x.dtype} {tuple(x.shape)} with {w.dtype} {tuple(w.shape)}"
+    raise refusal(f"Faltung has no algorithm for this convolution of {operands}", broken)
+
+
+def _plan_forward(call: Call) -> Planned | None:
+    if (layer := _layer(call)) is None:
+        return None
+    a = call.arguments
+    plan = plan_forward(layer, Tail(a.x.dtype), ForwardTensors(a.x, a.w, a.bias), call.earlier)
+
+    def run(a: Any) -> Tensor:
+        return plan(a.x, a.w, NO_EXTRAS if a.bias is None else quick_extras(a.bias.contiguous(), None, None))
+
+    return Planned(run, [plan])
+
+
+def _plan_backward(call: Call) -> Planned | None:
+    if (layer := _layer(call)) is None:
+        return None
+    a = call.arguments
+    wants_x, wants_w, wants_bias = a.wanted
+    backward = Backward(
+        layer, a.dy, a.x if wants_w else None, a.w if wants_x else None, wants_bias, call.earlier
     )
-    # fmt: on
-    plan = calls.get(key)
-    if plan is None or plan.provisional:
-        arguments = (stride, padding, dilation, transposed, output_padding, groups)
-        policy = state.resolve(enabled.policy, flags)
-        geometry = _valid_geometry(x, w, bias, arguments)
-        if geometry is not None and bias is not None and bias.shape != geometry.y_shape[1:2]:
-            geometry = None
-        if geometry is None or dtype not in FLOATS or x.numel() == 0:
-            run = functools.partial(_stock, "convolution", x, w, bias, *arguments)
-            return _leave_to_stock(run, policy, x, w, geometry is not None)
-        layer = _stock_layer(geometry, x, w, policy)
-        replay.expect(key, x.device)
-        plan = remember(key, plan_forward(layer, Tail(dtype), (x, w, bias), torch.is_grad_enabled()))
-    elif replay.awaited and key in replay.awaited:
-        arguments = (stride, padding, dilation, transposed, output_padding, groups)
-        replay.record_forward(key, plan, (x, w, bias), arguments)
-    if bias is None:
-        return plan(x, w)
-    return plan(x, w, quick_extras(bias.contiguous(), None, None))
+    return Planned(lambda a: backward(a.dy, a.x, a.w), backward.plans)
 
 
-@hidden_from_dynamo
-def convolution_with_flags(*arguments: Any) -> Tensor:
-    """`aten::_convolution`, which traced TorchScript calls with the flags from the time of tracing."""
-    if state.active is None or inside_stock:
-        return _stock("_convolution", *arguments)
-    _, traced_deterministic, _, traced_tf32 = arguments[9:]
-    deterministic, tf32 = followed_flags(arguments[0].dtype)
-    flags = (deterministic or traced_deterministic, tf32 and traced_tf32)
-    return convolution(*arguments[:9], flags)  # type: ignore[call-arg]
-
-
-@hidden_from_dynamo
-def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    enabled = state.active
-    if enabled is None:
-        return _stock("convolution_backward", dy, x, w, *rest)
-    _, stride, padding, dilation, transposed, output_padding, groups, wanted = rest
-    dtype, device = x.dtype, x.get_device()
-    flags = followed_flags(dtype)
-    # fmt: off
-    key = (
-        epoch.value, enabled, flags, _cpu_backend_switches() if device < 0 else _cudnn_enabled(),
-        dy.shape, dy.stride(), dy.dtype, dy.get_device(), dy.data_ptr() % ALIGNMENT,
-        x.shape, x.stride(), dtype, device, x.data_ptr() % ALIGNMENT,
-        w.shape, w.stride(), w.dtype, w.get_device(), w.data_ptr() % ALIGNMENT,
-        *stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups, *wanted,
+OPERATORS = {
+    name: Operator(NamedTuple("Arguments", fields), plan, functools.partial(_leave_to_stock, name))
+    for name, fields, plan in (
+        ("convolution", _FORWARD, _plan_forward),
+        ("_convolution", _FORWARD + _FLAGS, _plan_forward),
+        ("convolution_backward", _BACKWARD, _plan_backward),
     )
-    # fmt: on
-    backward = calls.get(key)
-    if backward is None or backward.provisional:
-        policy = state.resolve(enabled.policy, flags)
-        geometry = _valid_geometry(x, w, dy, rest[1:-1])
-        if geometry is not None and dy.shape != geometry.y_shape:
-            geometry = None
-        if geometry is None or dtype not in FLOATS or x.numel() == 0:
-            run = functools.partial(_stock, "convolution_backward", dy, x, w, *rest)
-            return _leave_to_stock(run, policy, x, w, geometry is not None)
-        layer = _stock_layer(geometry, x, w, policy)
-        operands = x if wanted[1] else None, w if wanted[0] else None
-        replay.expect(key, x.device)
-        backward = remember(key, Backward(layer, dy, *operands, wanted[2]))
-    elif replay.awaited and key in replay.awaited:
-        replay.record(key, backward, (dy, x, w), rest[1:])
-    return backward(dy, x, w)
+}
+
+
+def _override(name: str) -> Callable[..., Any]:
+    operator, is_outermost = OPERATORS[name], name == "convolution"
+
+    @hidden_from_dynamo
+    def override(*values: Any) -> Any:
+        if is_outermost and compat.is_tracing():
+            # On to `_convolution`, which is what the TorchScript tracer records.
+            return stock_kernel(name, values[0].is_cuda)(*values)
+        if not state.active or inside_stock.depth:
+            return _stock(name, values)
+        return serve(operator, values)
+
+    return override
 
 
 def register(library: torch.library.Library) -> None:
     stock_kernels()  # they can't be had once overridden
-    for key in ("CPU", "CUDA"):
-        library.impl("convolution", convolution, key)
-        library.impl("_convolution", convolution_with_flags, key)
-        library.impl("convolution_backward", convolution_backward, key)
+    for name, operator in OPERATORS.items():
+        for key in ("CPU", "CUDA"):
+            library.impl(name, _override(name), key)
+        replay.replayer.cover(f"aten::{name}", operator)

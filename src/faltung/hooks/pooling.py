@@ -1,13 +1,13 @@
 """Under `enable`, in deterministic mode, replace the GPU gradients of pooling and reflection padding."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from faltung import compat
 from faltung.calls import state
 from faltung.compat import hidden_from_dynamo
 from faltung.errors import FaltungError
@@ -16,22 +16,17 @@ from faltung.pooling import aten, passes
 _ALREADY_REPEATABLE = ("max_pool2d_with_indices_backward", "avg_pool2d_backward")
 
 
-@functools.lru_cache(maxsize=64)
-def _is_deterministic(enabled: state.Enabled, flags: state.Flags) -> bool:
-    return bool(state.resolve(enabled.policy, flags).deterministic)
-
-
 def _takes_over(name: str, dy: Tensor) -> bool:
-    enabled = state.active
-    if enabled is None:
+    policy = state.enabled_policy()
+    if policy is None:
         return False
     if torch.are_deterministic_algorithms_enabled():
         return passes.has_kernels(dy.device)  # without them, PyTorch refuses what it can't repeat
-    if not _is_deterministic(enabled, state.followed_flags(dy.dtype)):
+    if not (compat.cudnn_deterministic() if policy.deterministic is None else policy.deterministic):
         return False
     if passes.has_kernels(dy.device):
         return True
-    if name not in _ALREADY_REPEATABLE and (enabled.policy.deterministic or enabled.policy.batch_invariant):
+    if name not in _ALREADY_REPEATABLE and policy.deterministic:
         raise FaltungError(
             f"the policy is deterministic, but a repeatable {name} needs Triton and an NVIDIA GPU of "
             f"compute capability 8.0 or later"
@@ -41,7 +36,7 @@ def _takes_over(name: str, dy: Tensor) -> bool:
 
 def _override(name: str, stock: Any) -> Callable[..., Tensor]:
     @hidden_from_dynamo
-    def override(keyset: torch.DispatchKeySet, dy: Tensor, *arguments: Any) -> Tensor:
+    def override(keyset: Any, dy: Tensor, *arguments: Any) -> Tensor:
         if _takes_over(name, dy):
             with contextlib.suppress(aten.InvalidCall):
                 return aten.gradient(name, dy, *arguments)

@@ -1,40 +1,47 @@
 """Turn Faltung on and off for the whole process."""
 
 import contextlib
-import functools
-import os
-import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from faltung.calls import state
+from faltung import compat, forks, selection
+from faltung.calls import replay, state
+from faltung.calls.stepping_aside import leave_all_to_stock
 from faltung.hooks import convolution, pooling
-from faltung.policy import policy_from_environment
+from faltung.policy import Policy, policy_from_environment
 
-_registering = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _registering
-    _registering = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+_lock = forks.Lock()
+_library: torch.library.Library | None = (
+    None  # kept: dropping it raises in threads that are running its kernels
+)
+# The state outside any block, and then that of each open block. The last one rules.
+_scopes: dict[object, Policy | None] = {None: None}
 
 
-@functools.cache
-def _library() -> torch.library.Library:
-    """Kept for good: dropping a library raises in threads that are running its kernels."""
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        convolution.register(library)
-        pooling.register(library)
-    return library
+def _prepare(fields: dict[str, Any]) -> Policy | None:
+    """The policy to put in force, with all that it needs in place."""
+    global _library
+    policy = policy_from_environment(**fields)
+    if compat.lacking("torch"):
+        leave_all_to_stock(policy, on_gpu=torch.cuda.device_count() > 0)
+        return None
+    selection.open_plan_file(policy)
+    with _lock, warnings.catch_warnings():
+        if _library is None:
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            _library = torch.library.Library("aten", "IMPL")
+            convolution.register(_library)
+            pooling.register(_library)
+    return policy
+
+
+def _set(policy: Policy | None) -> None:
+    with _lock:
+        _scopes[next(reversed(_scopes))] = policy
+        state.set_enabled_policy(policy)
 
 
 def enable(**fields: Any) -> None:
@@ -42,23 +49,36 @@ def enable(**fields: Any) -> None:
 
     The keywords are `Policy`'s fields. Those left out come from FALTUNG_<FIELD> variables or the defaults.
     """
-    policy = policy_from_environment(**fields)
-    with _registering:
-        _library()
-    state.set_enabled_policy(policy)
+    _set(_prepare(fields))
 
 
 def disable() -> None:
     """Hand convolutions back to PyTorch."""
-    state.set_enabled_policy(None)
+    _set(None)
 
 
 @contextlib.contextmanager
 def enabled(**fields: Any) -> Iterator[None]:
     """`enable` for a block, in all threads, and then the former state. Keep `backward()` inside it."""
-    former = state.enabled_policy()
-    enable(**fields)
+    policy, block = _prepare(fields), object()
+    with _lock:
+        _scopes[block] = None
+        _set(policy)
     try:
         yield
     finally:
-        state.set_enabled_policy(former)
+        with _lock:
+            del _scopes[block]
+            _set(next(reversed(_scopes.values())))
+
+
+def remove_overrides() -> None:
+    """`disable`, and spare PyTorch the overrides' host time. Only while no thread runs a convolution."""
+    global _library
+    with _lock:
+        disable()
+        for name in convolution.OPERATORS:
+            replay.replayer.uncover(f"aten::{name}")
+        if _library is not None:
+            compat.destroy_library(_library)
+            _library = None

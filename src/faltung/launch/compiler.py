@@ -10,10 +10,13 @@ import pickle
 import queue
 import subprocess
 import sys
+import tempfile
 import threading
 from concurrent.futures import Future, wait
+from typing import IO
 
-from faltung.launch.worker import Binary, Request
+from faltung import forks
+from faltung.launch.worker import Binary, Request, serve
 
 IDLE_SECONDS = 20
 MOST_WORKERS = 16
@@ -23,18 +26,25 @@ class CompileError(RuntimeError):
     pass
 
 
-def _start_worker() -> subprocess.Popen[bytes]:
+def _start_worker(messages: IO[str]) -> subprocess.Popen[bytes]:
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     # Its own session keeps Ctrl-C away from it; it ends when its input closes.
     return subprocess.Popen(
-        [sys.executable, "-P", "-c", "from faltung.launch.worker import serve; serve()"],
+        [sys.executable, "-P", "-c", f"from {serve.__module__} import serve; serve()"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         # A failed compilation prints pages of intermediate code.
-        stderr=None if logging.getLogger("faltung").isEnabledFor(logging.DEBUG) else subprocess.DEVNULL,
+        stderr=None if logging.getLogger("faltung").isEnabledFor(logging.DEBUG) else messages,
         env=environment,
         start_new_session=True,
     )
+
+
+def _last_words(messages: IO[str] | None) -> str:
+    if messages is None:
+        return ""
+    messages.seek(0)
+    return messages.read().strip().rpartition("\n")[2]
 
 
 class _Pool:
@@ -49,6 +59,8 @@ class _Pool:
         self._waiting: set[Request] = set()
 
     def submit(self, request: Request, urgent: bool) -> Future[Binary]:
+        if (known := self._binaries.get(request)) and (known.done() or not urgent):
+            return known
         with self._lock:
             is_new = request not in self._binaries
             if is_new:
@@ -86,15 +98,19 @@ class _Pool:
     def _feed_worker(self) -> None:
         worker = None
         with contextlib.ExitStack() as workers:
+            messages = None
             while request := self._take():
                 try:
-                    worker = worker or workers.enter_context(_start_worker())
+                    if worker is None:
+                        messages = workers.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+                        worker = workers.enter_context(_start_worker(messages))
                     assert worker.stdin and worker.stdout
                     pickle.dump(request, worker.stdin)
                     worker.stdin.flush()
                     answer = pickle.load(worker.stdout)
                 except Exception as error:
-                    answer, worker = f"the compiler's process failed: {error!r}", None
+                    cause = _last_words(messages) or repr(error)
+                    answer, worker = f"the compiler's process failed: {cause}", None
                 with self._lock:
                     self._idle += 1
                 if isinstance(answer, Binary):
@@ -109,11 +125,12 @@ def _reset() -> None:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_reset)
+forks.in_each_child(_reset)
 
 
-def start(request: Request) -> None:
-    _pool.submit(request, urgent=False)
+def start(request: Request) -> Future[Binary]:
+    """Equal requests get the same future."""
+    return _pool.submit(request, urgent=False)
 
 
 def binary(request: Request) -> Binary:

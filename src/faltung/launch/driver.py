@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from faltung.launch.worker import Binary
 _MAX_DYNAMIC_SHARED_MEMORY = 8
 _SLOT = 8
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours leave them null
+_thread = threading.local()
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -36,18 +38,28 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def _ensure_context(index: int) -> None:
-    """A thread that has only used cached memory has no current context yet."""
+@functools.cache
+def primary_context(index: int) -> int:
     cuda, context, device = library(), ctypes.c_void_p(), ctypes.c_int()
+    check(cuda.cuDeviceGet(ctypes.byref(device), index))
+    check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context.value or 0
+
+
+def ensure_context(index: int) -> None:
+    """A thread that has only used cached memory has no current context yet."""
+    if hasattr(_thread, "has_context"):
+        return
+    cuda, context = library(), ctypes.c_void_p()
     check(cuda.cuCtxGetCurrent(ctypes.byref(context)))
     if not context:
-        check(cuda.cuDeviceGet(ctypes.byref(device), index))
-        check(cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-        check(cuda.cuCtxSetCurrent(context))
+        check(cuda.cuCtxSetCurrent(ctypes.c_void_p(primary_context(index))))
+    _thread.has_context = True
 
 
 @functools.cache
 def _load(binary: Binary, index: int) -> int:
+    ensure_context(index)
     cuda, module, function = library(), ctypes.c_void_p(), ctypes.c_void_p()
     check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
     check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
@@ -71,19 +83,12 @@ class Kernel(NamedTuple):
 def load(
     binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
 ) -> Kernel:
-    _ensure_context(index)
     with_scratch = (*parameters, *[0] * _SCRATCH_POINTERS)
     return Kernel(_load(binary, index), index, grid, binary.threads, binary.shared_memory, with_scratch)
 
 
-def bind(
-    binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
-) -> Callable[..., None]:
-    return launcher(load(binary, index, grid, parameters))
-
-
 def launcher(kernel: Kernel) -> Callable[..., None]:
-    """For the calling thread alone."""
+    """For one thread at a time."""
     parameters, index, function = kernel.parameters, kernel.device_index, ctypes.c_void_p(kernel.function)
     # The values that change come first, so that one `pack_into` writes them all.
     slots = sorted(range(len(parameters)), key=lambda i: isinstance(parameters[i], int))
@@ -109,6 +114,7 @@ def launcher(kernel: Kernel) -> Callable[..., None]:
     convert: Callable[[Any], float] = torch.Tensor.data_ptr if only_pointers else address_or_number
 
     def launch(*arguments: torch.Tensor | float) -> None:
+        ensure_context(index)
         pack(values, 0, *map(convert, arguments))
         for slot, point_at in maps:
             point_at(values[slot])

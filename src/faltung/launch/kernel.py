@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
 import inspect
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -19,6 +22,7 @@ from faltung.launch.worker import Binary, Path, Request
 from faltung.problem import ALIGNMENT, Device
 
 _STRUCT_CODES = {torch.float64: "d", torch.float32: "f", torch.int32: "i"}
+Compilations = tuple[Future[Binary], ...]
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _interpreter_lock = threading.Lock()  # the interpreter patches Triton's modules while it runs
 
@@ -36,8 +40,72 @@ def triton_unavailable(device: Device) -> str | None:
     return reason
 
 
-def _like(original: tuple[Any, ...], items: Iterable[Any]) -> tuple[Any, ...]:
-    return type(original)(*items) if hasattr(original, "_fields") else tuple(items)
+class _Building(threading.local):
+    compilations: list[Future[Binary]] | None = None
+
+
+_building = _Building()
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Future[Binary]]]:
+    """The compilations that the launches made inside need. Equal binaries have the same one."""
+    outer, _building.compilations = _building.compilations, []
+    try:
+        yield _building.compilations
+    finally:
+        _building.compilations = outer
+
+
+@functools.cache
+def _parameters_of(function: Callable[..., None]) -> dict[str, bool]:
+    """Whether each is compiled in."""
+    return {
+        name: "constexpr" in str(p.annotation) for name, p in inspect.signature(function).parameters.items()
+    }
+
+
+class _Specialisation:
+    """Sorts arguments into what the compiler is told and what a launch passes. Every new size pays for it."""
+
+    def __init__(self) -> None:
+        self.constants: list[tuple[Path, Any]] = []
+        self.multiples: list[tuple[Path, int]] = []
+        self.parameters: list[int | str | TensorMap] = []
+
+    def types_of(self, values: Iterable[Any], path: Path) -> list[Any]:
+        types: list[Any] = []
+        for i, value in enumerate(values):
+            kind = type(value)
+            if kind is Multiple:
+                self.multiples.append(((*path, i), value.of))
+                value, kind = value.value, int
+            if kind is int:
+                self.parameters.append(value)
+                types.append("i32" if -INT32_MAX - 1 <= value <= INT32_MAX else "i64")
+            elif kind is Const or value is None or kind is bool or kind is str:
+                self.constants.append(((*path, i), value.value if kind is Const else value))
+                types.append("constexpr")
+            elif kind is Pointer or kind is Scalar or kind is TensorMap:
+                types.append(self._type_of_supplied(value, (*path, i)))
+            elif isinstance(value, tuple):
+                types.append(tuple.__new__(kind, self.types_of(value, (*path, i))))
+            else:
+                raise TypeError(f"can't pass {value!r} to a kernel")
+        return types
+
+    def _type_of_supplied(self, value: Pointer | Scalar | TensorMap, path: Path) -> str:
+        name = TRITON_TYPES[value.dtype]
+        if isinstance(value, Pointer):
+            self.multiples.extend([(path, ALIGNMENT)] if value.aligned else [])
+            self.parameters.append("Q")
+            return f"*{name}"
+        if isinstance(value, Scalar):
+            self.parameters.append(_STRUCT_CODES[value.dtype])
+            return name
+        self.parameters.extend((value, *value.shape, *value.strides))
+        box, size = value.box, value.dtype.itemsize
+        return f"tensordesc<{name}{list(box)},NVMMASharedLayout({box[-1] * size}, {8 * size}, {len(box)})>"
 
 
 class Launch:
@@ -54,68 +122,33 @@ class Launch:
         arguments: dict[str, Any],
         **options: int,  # Triton's: num_warps, num_stages, maxnreg
     ) -> None:
-        parameters = inspect.signature(kernel.fn).parameters
-        if parameters.keys() != arguments.keys():
+        function, compiled_in = kernel.fn, _parameters_of(kernel.fn)
+        if compiled_in.keys() != arguments.keys():
             raise TypeError(
-                f"{kernel.fn.__name__}: {sorted(parameters.keys() ^ arguments.keys())} don't match"
+                f"{function.__name__}: {sorted(compiled_in.keys() ^ arguments.keys())} don't match"
             )
-        self._kernel, self._device = kernel, device
-        self._grid = (*grid, 1, 1)[:3]
-        self._arguments = {name: arguments[name] for name in parameters}
-        self._compiled_in = {name for name, p in parameters.items() if "constexpr" in str(p.annotation)}
-        self._thread = threading.local()
-        if device.is_gpu:
-            self.request, self._parameters = self._specialise(options)
-            compiler.start(self.request)
-
-    def _specialise(self, options: dict[str, int]) -> tuple[Request, list[int | str | TensorMap]]:
-        constants: list[tuple[Path, Any]] = []
-        multiples: list[tuple[Path, int]] = []
-        parameters: list[int | str | TensorMap] = []
-
-        def type_of(value: Any, path: Path) -> Any:
-            match value:
-                case tuple():
-                    return _like(value, [type_of(item, (*path, i)) for i, item in enumerate(value)])
-                case Const() | bool() | str() | None:
-                    constants.append((path, value.value if isinstance(value, Const) else value))
-                    return "constexpr"
-                case Pointer(dtype, aligned):
-                    multiples.extend([(path, ALIGNMENT)] if aligned else [])
-                    parameters.append("Q")
-                    return f"*{TRITON_TYPES[dtype]}"
-                case TensorMap(dtype, shape, strides, box, _):
-                    parameters.extend((value, *shape, *strides))
-                    bits = 8 * dtype.itemsize
-                    layout = f"NVMMASharedLayout({box[-1] * dtype.itemsize}, {bits}, {len(box)})"
-                    return f"tensordesc<{TRITON_TYPES[dtype]}{list(box)},{layout}>"
-                case Scalar(dtype):
-                    parameters.append(_STRUCT_CODES[dtype])
-                    return TRITON_TYPES[dtype]
-                case Multiple(number, factor):
-                    multiples.append((path, factor))
-                    return type_of(number, path)
-                case int():
-                    parameters.append(value)
-                    return "i32" if -INT32_MAX - 1 <= value <= INT32_MAX else "i64"
-            raise TypeError(f"can't pass {value!r} to a kernel")
-
-        signature = tuple(
-            (name, type_of(Const(value) if name in self._compiled_in else value, (i,)))
-            for i, (name, value) in enumerate(self._arguments.items())
-        )
-        major, minor = self._device.capability
-        function = self._kernel.fn
-        request = Request(
+        self._kernel, self._device, self._grid = kernel, device, (*grid, 1, 1)[:3]
+        self._idle: list[Callable[..., None]] = []  # launchers, each of which serves one thread at a time
+        if not device.is_gpu:
+            self._arguments = arguments
+            return
+        parts, (major, minor) = _Specialisation(), device.capability
+        values = [
+            Const(arguments[name]) if is_const else arguments[name] for name, is_const in compiled_in.items()
+        ]
+        self.request = Request(
             function.__module__,
             function.__name__,
-            signature,
-            tuple(constants),
-            tuple(multiples),
+            tuple(zip(compiled_in, parts.types_of(values, ()), strict=True)),
+            tuple(parts.constants),
+            tuple(parts.multiples),
             tuple(sorted(options.items())),
             10 * major + minor,
         )
-        return request, parameters
+        self._parameters = parts.parameters
+        compilation = compiler.start(self.request)
+        if _building.compilations is not None:
+            _building.compilations.append(compilation)
 
     def binary(self) -> Binary:
         binary = compiler.binary(self.request)
@@ -127,20 +160,21 @@ class Launch:
         if tape := recording.thread.tape:
             self._record(tape, values)
             return
+        if not self._device.is_gpu:
+            self._interpret(*values)
+            return
         try:
-            launch = self._thread.launch
-        except AttributeError:
-            launch = self._thread.launch = self._bind()
+            launch = self._idle.pop()
+        except IndexError:
+            launch = driver.launcher(self._loaded())
         launch(*values)
+        self._idle.append(launch)
 
-    def _bind(self) -> Callable[..., None]:
-        return driver.bind(*self._for_driver()) if self._device.is_gpu else self._interpret
-
-    def _for_driver(self) -> tuple[Binary, int, Any, list[int | str | TensorMap]]:
-        return self.binary(), self._device.index or 0, self._grid, self._parameters
+    def _loaded(self) -> driver.Kernel:
+        return driver.load(self.binary(), self._device.index or 0, self._grid, self._parameters)  # type: ignore[arg-type]
 
     def _record(self, tape: recording.Tape, values: tuple[Any, ...]) -> None:
-        tape.add(driver.load(*self._for_driver()), values)
+        tape.add(self._loaded(), values)
 
     def _interpret(self, *values: torch.Tensor | float) -> None:
         import numpy
@@ -148,8 +182,6 @@ class Launch:
 
         def resolve(value: Any, supplied: Iterator[torch.Tensor | float]) -> Any:
             match value:
-                case tuple():
-                    return _like(value, [resolve(item, supplied) for item in value])
                 case Pointer(dtype, aligned):
                     tensor = next(supplied)
                     assert isinstance(tensor, torch.Tensor) and tensor.dtype == dtype
@@ -164,12 +196,14 @@ class Launch:
                     return tl.constexpr(constant)
                 case bool():
                     return tl.constexpr(value)
+                case tuple():
+                    return tuple.__new__(type(value), [resolve(item, supplied) for item in value])
             return value
 
         supplied = iter(values)
         arguments = [
-            value if name in self._compiled_in else resolve(value, supplied)
-            for name, value in self._arguments.items()
+            self._arguments[name] if is_const else resolve(self._arguments[name], supplied)
+            for name, is_const in _parameters_of(self._kernel.fn).items()
         ]
         assert next(supplied, None) is None, "too many arguments"
         with _interpreter_lock, numpy.errstate(all="ignore"):

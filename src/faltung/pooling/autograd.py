@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
+from faltung import compat
 from faltung.pooling import operators
 
 Gradients = tuple[Tensor | None, ...]
+_UNKNOWN_TORCH = compat.lacking("torch") is not None
 
 
 def _differentiable(
@@ -39,8 +41,10 @@ def _differentiable(
 
     def call(*arguments: Any) -> Any:
         # torch.func can't see the gradient of an operator, and forward mode would drop its tangents.
-        if forward_ad._current_level >= 0 or (
-            not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+        if (
+            _UNKNOWN_TORCH
+            or compat.in_dual_level()
+            or (not torch.compiler.is_compiling() and compat.transforms_active())
         ):
             return Pool.apply(*arguments)
         return operator(*arguments)

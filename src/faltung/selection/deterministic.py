@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -14,33 +16,50 @@ from faltung.errors import FaltungError
 from faltung.policy import Policy
 from faltung.problem import Problem, TensorSpec
 from faltung.selection import filtering, shapes
+from faltung.selection.choice import Choice, nothing_serves
 from faltung.selection.failures import is_out_of_memory
 from faltung.selection.listing import Listing
-from faltung.selection.measure.evidence import Evidence
+from faltung.selection.measure.evidence import Evidence, Verdicts
 from faltung.selection.measure.operands import flat, operand_specs, span_bytes
-from faltung.selection.search import Choice, nothing_serves
 from faltung.selection.store import plan_files
+from faltung.selection.store.folder import Store
 from faltung.selection.text import describe_pass
 
 _HUGE_BATCH = 2**16
+# How far down the rules' order for a range of sizes to look: first, and if that candidate doesn't fit.
+_DEPTHS = (1, 8)
+_MOST_RANGES = 256
+
+# For the problem that stands for a range of sizes, the rules' first eligible ids at each depth seen so far.
+Ranges = dict[Problem, list[list[str]]]
 
 
 class FixedSearch:
-    def __init__(self, problem: Problem, policy: Policy, reuse: bool) -> None:
-        self.problem, self.policy, self._reuse = problem, policy, reuse
+    def __init__(
+        self, problem: Problem, policy: Policy, reuse: bool, verdicts: Verdicts, ranges: Ranges
+    ) -> None:
+        self.problem, self.policy, self._reuse, self._ranges = problem, policy, reuse, ranges
         self._invariant = filtering.needs_batch_invariance(problem, policy)
         self._aligned = shapes.aligned(problem)
         self.listing = Listing(shapes.batch_free(problem) if self._invariant else self._aligned, policy)
-        self.evidence = Evidence(self._aligned, policy, reuse)
+        self._evidence_for = functools.partial(Evidence, store=Store(policy), verdicts=verdicts, reuse=reuse)
+        self.evidence = self._evidence_for(self._aligned)
+
+    @staticmethod
+    def ranked_problem(problem: Problem, policy: Policy) -> Problem:
+        """What the rules see in place of a problem."""
+        if filtering.needs_batch_invariance(problem, policy):
+            return shapes.batch_free(shapes.representative(shapes.with_batch(shapes.aligned(problem), 2)))
+        return shapes.representative(shapes.aligned(problem))
 
     def choose(self) -> Choice:
         source, chosen = self._first_eligible()
         # The record is that of the problem which the candidate really gets, on copies or not.
         target = self.problem if chosen.any_alignment else self._aligned
-        if target != self._aligned:
-            self.evidence = Evidence(target, self.policy, self._reuse)
+        if target is not self._aligned:
+            self.evidence = self._evidence_for(target)
         try:
-            candidate = chosen if target == self.listing.problem else _rebuilt(chosen.id, target)
+            candidate = chosen if target is self.listing.problem else _rebuilt(chosen.id, target)
             budgeted = _with_copies(candidate, target)
             if reason := filtering.refusal(budgeted, target, self.policy):
                 raise Unsupported(reason)
@@ -50,11 +69,11 @@ class FixedSearch:
                 raise
             raise cannot_replace(chosen.id, self.problem, error) from error
         return Choice(
-            budgeted, runner if target == self.problem else _OnAlignedCopies(self.problem, runner), source
+            budgeted, runner if target is self.problem else _OnAlignedCopies(self.problem, runner), source
         )
 
     def prefetch(self) -> None:
-        if guess := self.listing.quick_guess():
+        if guess := Listing(self.ranked_problem(self.problem, self.policy), self.policy).quick_guess():
             self.evidence.trial.build(_rebuilt(guess.id, self._aligned))
 
     def refusal(self, candidate: Candidate) -> str | None:
@@ -73,28 +92,48 @@ class FixedSearch:
         return reason and f"at a larger batch: {reason}"
 
     def _first_eligible(self) -> tuple[str, Candidate]:
-        pinned = plan_files.pinned(self._aligned, self.policy, any_batch=self._invariant)
+        # With nothing but stored choices, a plan also serves nearby shapes. That too follows from the policy.
+        nearby = self.policy.search == "stored"
+        pin = plan_files.pinned(self._aligned, self.policy, nearby=nearby, any_batch=self._invariant)
         proposals = itertools.chain(
-            (("plan file", candidate) for candidate in map(self.listing.rebuild, pinned) if candidate),
+            [("plan file", self.listing.rebuild(pin.choice))] if pin else (),
+            (("rules", candidate) for candidate in map(self.listing.rebuild, self._ids_for_range())),
             (("rules", candidate) for candidate in self.listing.eligible()),
         )
         for source, candidate in proposals:
-            if reason := self.refusal(candidate):
+            if candidate and (reason := self.refusal(candidate)):
                 self.listing.refusals[candidate.id] = reason
-                continue
-            for unused in set(pinned) & self.listing.refusals.keys():
-                plan_files.report_unused(unused, self.problem, self.listing.refusals[unused])
-            return source, candidate
+            elif candidate:
+                if pin and source != "plan file":
+                    plan_files.report_unused(pin.choice, self.problem, self.listing.refusals[pin.choice])
+                return source, candidate
         raise nothing_serves(self.listing, self.evidence.record)
+
+    def _ids_for_range(self) -> Iterator[str]:
+        ranked = self.ranked_problem(self.problem, self.policy)
+        known = self._ranges.setdefault(ranked, [])
+        if len(self._ranges) > _MOST_RANGES:
+            del self._ranges[next(iter(self._ranges))]
+        for level, depth in enumerate(_DEPTHS):
+            if level == len(known):
+                listing = self.listing if ranked == self.listing.problem else Listing(ranked, self.policy)
+                known.append([candidate.id for candidate in itertools.islice(listing.eligible(), depth)])
+            yield from known[level]
 
     def _checked_runner(self, candidate: Candidate, source: str) -> Runner:
         """A stored "wrong" is only a reason to check again: it must not change the choice."""
         with self.evidence as evidence:
-            trusted = evidence.vouches_for(candidate.id)
-            if self.policy.search == "stored" and source != "plan file" and not trusted:
-                raise nothing_serves(self.listing, evidence.record)
+            if self.policy.search == "stored":
+                evidence.saves = not self._reuse  # or one size's check would make the next one "stored"
+                is_on_record = source == "plan file" or evidence.record.verdict(candidate.id)
+                if not (is_on_record or evidence.passed_nearby(candidate.id)):
+                    raise nothing_serves(self.listing, evidence.record)
             runner = evidence.trial.build(candidate)
-            if not trusted and (fault := evidence.check(candidate)):
+            if (self._reuse and evidence.recalled(candidate)) or evidence.vouches_for(candidate):
+                return runner
+            if evidence.record.has_faulted(candidate.id):
+                raise cannot_replace(candidate.id, self.problem, "it faulted the device in an earlier run")
+            if fault := evidence.check(candidate):
                 raise cannot_replace(candidate.id, self.problem, fault)
         return runner
 

@@ -12,7 +12,7 @@ from faltung.selection.deterministic import FixedSearch
 from faltung.selection.measure.trial import running_on
 from faltung.selection.plan import exclusively, search_for
 from faltung.selection.report import Explanation, explanation
-from faltung.selection.search import Search
+from faltung.selection.search import TIMING_MODES, Search
 
 
 def explain_problem(problem: Problem, policy: Policy) -> Explanation:
@@ -30,7 +30,7 @@ def explain_problem(problem: Problem, policy: Policy) -> Explanation:
         for name in algorithms.NAMES:
             if name not in listing.preferences:
                 listing.refusals.setdefault(name, "the rules leave it out for this problem")
-        if chosen and isinstance(search, Search) and policy.search in ("measure", "exhaustive"):
+        if chosen and isinstance(search, Search) and policy.search in TIMING_MODES:
             _fill_in(search, chosen)
         return explanation(listing, search.evidence.record, chosen, source)
 

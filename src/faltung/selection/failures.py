@@ -29,6 +29,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_capturing(device: Device) -> bool:
     if not device.is_gpu:
         return False
+    if torch.cuda.current_device() == device.index:
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device.index):
         return torch.cuda.is_current_stream_capturing()
 

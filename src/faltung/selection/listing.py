@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -26,12 +27,12 @@ class Listing:
         self.problem, self.policy = problem, policy
         self.seen: dict[str, Candidate] = {}
         self.refusals: dict[str, str] = {}  # by candidate id, or by the name of an algorithm that has none
-        self.preferences = self._preferences()
         self.unsupported: set[str] = set()  # refusals that another process would meet too
         self.incomplete = False  # an error cut some algorithm's list short
         self._cramped = False
 
-    def _preferences(self) -> dict[str, int]:
+    @functools.cached_property
+    def preferences(self) -> dict[str, int]:
         """The competing algorithms, with the number of places that each has on the short list."""
         places = dict(rules.preferences(self.problem))
         forced = self.policy.forced(self.problem.layer_pass)

@@ -1,61 +1,68 @@
-"""A chosen candidate, ready to call, and the bounded cache of them."""
+"""A chosen candidate, ready to call, and the way to one for any problem."""
 
 from __future__ import annotations
 
-import logging
-import os
-import threading
+import functools
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from faltung import recording
-from faltung.algorithms.base import NO_EXTRAS, Extras, Runner, Unsupported
+from faltung import compat, forks, recording
+from faltung.algorithms.base import NO_EXTRAS, Extras, Unsupported
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
-from faltung.problem import Problem
+from faltung.problem import Device, Problem
 from faltung.selection import usage
+from faltung.selection.choice import Choice
 from faltung.selection.deterministic import FixedSearch, cannot_replace
 from faltung.selection.failures import failure_reason, is_capturing, is_out_of_memory, log, raise_device_fault
+from faltung.selection.family import families, family_for
 from faltung.selection.measure.trial import running_on
-from faltung.selection.report import explanation
-from faltung.selection.search import Choice, Search
-from faltung.selection.store import folder
-from faltung.selection.text import describe_pass, format_bytes
+from faltung.selection.search import Search
+from faltung.selection.store import folder, plan_files
+from faltung.selection.text import describe_pass
 
-MOST_PLANS = 2048
 _MOST_REPLACEMENTS = 12
 _BELOW_UNBOUNDED = 2**28  # the limit for what replaces a candidate whose need is not known
 
-_any_autocast = torch._C._is_any_autocast_enabled
-_no_autocast = torch._C._DisableAutocast
+
+@functools.cache
+def must_switch_to(device: Device) -> bool:
+    """Whether another device may be the current one."""
+    return device.is_gpu and torch.cuda.device_count() > 1
 
 
 class Plan:
-    """Call it with autograd off, and with tensors that match the problem's specs."""
+    """Call it with autograd off, and with tensors that match the problem's specs.
 
-    __slots__ = ("_index", "_policy", "_run", "_tally", "candidate", "problem", "provisional", "source")
+    Its holder asks for a new one after `patience` calls, or once the `awaited` compilations have ended.
+    """
+
+    __slots__ = (
+        *("_index", "_policy", "_run", "_tally"),
+        *("awaited", "candidate", "patience", "problem", "provisional", "source"),
+    )
 
     def __init__(self, problem: Problem, policy: Policy, choice: Choice, provisional: bool) -> None:
         self.problem, self._policy = problem, policy
         self.provisional = provisional  # chosen under graph capture, with no timing and perhaps no check
-        self._index = (
-            problem.device.index if problem.device.is_gpu and torch.cuda.device_count() > 1 else None
-        )
+        self.patience, self.awaited = 1 if provisional else choice.patience, choice.awaited
+        self._index = problem.device.index if must_switch_to(problem.device) else None
         self._adopt(choice)
 
     def __call__(self, first: Tensor, second: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
         if tape := recording.thread.tape:
-            tape.counters.append(self._tally.replays)
+            tape.meters.append(self._tally.replays)
             return self._run(first, second, extras)
-        if self._index is not None and torch._C._cuda_getDevice() != self._index:
+        if self._index is not None and compat.current_device() != self._index:
             with torch.cuda.device(self._index):
                 return self(first, second, extras)
         try:
-            if _any_autocast():
-                with _no_autocast():
+            if compat.any_autocast():
+                with compat.no_autocast():
                     result = self._run(first, second, extras)
             else:
                 result = self._run(first, second, extras)
@@ -78,7 +85,7 @@ class Plan:
         raise_device_fault(candidate.id, problem)
         starved = is_out_of_memory(error)
         # An unchecked candidate meets its compiler only now. Once it has served, suspect the call instead.
-        if self._tally.calls and not (starved or isinstance(error, Unsupported)):
+        if self._tally.total and not (starved or isinstance(error, Unsupported)):
             return None
         if policy.deterministic:
             if starved:
@@ -93,7 +100,7 @@ class Plan:
                 policy = replace(policy, workspace_limit=need - 1 if len(failed) == 1 else need // 4)
             with exclusively(), running_on(problem.device):
                 try:
-                    choice = Search(problem, policy, True, failed).choose()
+                    choice = Search(problem, policy, True, {}, failed).choose()
                 except NoCandidateError:
                     return None
                 candidate = choice.candidate
@@ -107,57 +114,54 @@ class Plan:
             old = self.candidate.id
             log.warning("%s: %s replaces %s (%s)", describe_pass(problem), candidate.id, old, failed[old])
             self._adopt(choice)
-            recording.outdate()
+            with exclusively():
+                family_for(problem, self._policy).replacements[problem] = candidate.id, choice.source
             return result
         return None
 
 
-_plans: dict[tuple[Problem, Policy, bool], Plan] = {}
-_captured: list[Runner] = []  # a CUDA graph replays their kernels, which must stay loaded
-_lock = threading.RLock()
+_captured: dict[tuple[Problem, Policy], Plan] = {}  # for the rest of a capture
+_kept: list[Plan] = []  # a CUDA graph replays their kernels, which must stay loaded
+_forgetters: list[Callable[[], None]] = []
+_lock = forks.Lock()
 
 
-def exclusively() -> threading.RLock:
+def exclusively() -> forks.Lock:
     """One choice at a time: two would spoil each other's times."""
     return _lock
 
 
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
-
-
 def search_for(problem: Problem, policy: Policy, reuse: bool) -> Search | FixedSearch:
-    return (FixedSearch if policy.deterministic else Search)(problem, policy, reuse)
+    return family_for(problem, policy).search(problem, reuse)
 
 
-def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True) -> Plan:
-    """The plan for a problem. With `reuse=False` it is tuned and stored even if a nearby shape was."""
-    key = (problem, policy, reuse)
-    if plan := _cached(key):
-        return plan
+def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True, earlier: int = 0) -> Plan:
+    """The plan for a problem that has had `earlier` calls.
+
+    With `reuse=False` it is tuned and stored even if a nearby shape was.
+    """
+    capturing = is_capturing(problem.device)
     with exclusively():
-        if plan := _cached(key):
+        if capturing and (plan := _captured.get((problem, policy))):
             return plan
-        with running_on(problem.device):
-            search = search_for(problem, policy, reuse)
-            choice = search.choose()
-        _log_decision(search, choice)
-        plan = _plans[key] = Plan(problem, policy, choice, search.evidence.capturing)
-        if plan.provisional:
-            _captured.append(choice.runner)
-        if len(_plans) > MOST_PLANS:
-            del _plans[next(iter(_plans))]
+        choice = family_for(problem, policy).choose(problem, reuse, 0 if capturing else earlier)
+        plan = Plan(problem, policy, choice, capturing)
+        if capturing:
+            _captured[problem, policy] = plan
+            _kept.append(plan)
+        elif _captured:
+            _captured.pop((problem, policy), None)
         return plan
+
+
+def will_search(problem: Problem, policy: Policy) -> bool:
+    with exclusively():
+        return family_for(problem, policy).will_search(problem)
 
 
 def prefetch(problem: Problem, policy: Policy) -> None:
     """Start compiling what `plan_for` will need, and return at once. Errors wait for `plan_for`."""
-    if not problem.device.is_gpu or _cached((problem, policy, True)):
+    if not problem.device.is_gpu:
         return
     try:
         with exclusively(), running_on(problem.device):
@@ -166,25 +170,30 @@ def prefetch(problem: Problem, policy: Policy) -> None:
         log.debug("nothing is prefetched: %s", str(error))
 
 
+def open_plan_file(policy: Policy) -> None:
+    """Read it now, so that a bad file raises at once and a later change to it does no harm."""
+    if policy.plans:
+        with exclusively():
+            if plan_files.open_file(policy):
+                _forget_choices()
+
+
+def on_forgetting(forget: Callable[[], None]) -> None:
+    """For whoever holds plans."""
+    _forgetters.append(forget)
+
+
+def _forget_choices() -> None:
+    families.clear()
+    _captured.clear()
+    for forget in _forgetters:
+        forget()
+
+
 def reset() -> None:
     """Forget the plans and statistics in memory. The store stays."""
     with exclusively():
-        for plan in _plans.values():
-            plan.provisional = True  # whoever still holds it plans again
-        _plans.clear()
-        recording.outdate()
+        _forget_choices()
         usage.reset()
         folder.reset()
-
-
-def _cached(key: tuple[Problem, Policy, bool]) -> Plan | None:
-    plan = _plans.get(key)
-    return None if plan and plan.provisional and not is_capturing(plan.problem.device) else plan
-
-
-def _log_decision(search: Search | FixedSearch, choice: Choice) -> None:
-    if not log.isEnabledFor(logging.INFO):
-        return
-    table = explanation(search.listing, search.evidence.record, choice.candidate.id, choice.source)
-    log.info("%s, workspace %s", table.title, format_bytes(choice.candidate.workspace))
-    log.debug("%s", table)
+        plan_files.reset()

@@ -103,12 +103,12 @@ def _why_lost(entry: Entry, winner: Entry | None, source: str | None, listing: L
     if reason := listing.refusals.get(candidate.id) or filtering.refusal(candidate, listing.problem, policy):
         return reason
     if entry.right is False:
-        return "wrong in an earlier check"
+        return "faulted the device in an earlier run" if entry.faulted else "wrong in an earlier check"
     if candidate.algorithm not in listing.preferences:
         return "competes only when forced"
     if source == "plan file":
         return "not the plan file's choice"
-    if source == "rules":
+    if source in ("rules", "interim"):
         return "later in the rules"
     if entry.time is None or not (winner and winner.time):
         return "not stored" if policy.search == "stored" else "not on the short list"

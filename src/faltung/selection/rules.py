@@ -3,10 +3,15 @@
 import math
 from typing import NamedTuple
 
+import torch
+
+from faltung.algorithms.base import Candidate
 from faltung.problem import Problem, TensorSpec
 
 _DEEPEST_SLIDE = 4096  # bytes of weights for one channel of the result
 _FEW_POSITIONS, _MANY_POSITIONS = 2**12, 2**15
+# Microseconds to build a cuDNN plan that is known by name, for PyTorch to find one, and to search or compile.
+_PLAN_TIME, _STOCK_PLAN_TIME, _SEARCH_TIME = 1000.0, 2000.0, 100_000.0
 
 
 class Preference(NamedTuple):
@@ -18,6 +23,16 @@ def preferences(problem: Problem) -> list[Preference]:
     """The algorithms that compete without being forced, the best guess first."""
     order = _on_gpu(problem) if problem.device.is_gpu else _on_cpu(problem)
     return [Preference(name, timed) for name, timed in order.items()]
+
+
+def setup_time(candidate: Candidate, problem: Problem) -> float:
+    """About how many microseconds a new size costs a candidate, over what it costs an own kernel."""
+    algorithm = (candidate.inner or candidate).algorithm
+    if not problem.device.is_gpu or algorithm not in ("cudnn", "torch"):
+        return 0.0
+    if algorithm == "torch":
+        return _SEARCH_TIME if torch.backends.cudnn.benchmark else _STOCK_PLAN_TIME
+    return _PLAN_TIME if problem.epilogue.at_most_bias and not problem.is_integer else _SEARCH_TIME
 
 
 def _on_cpu(problem: Problem) -> dict[str, int]:

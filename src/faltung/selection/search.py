@@ -4,67 +4,89 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
-from faltung.algorithms.base import Candidate, Runner
-from faltung.errors import NoCandidateError
+from faltung.algorithms.base import Candidate
+from faltung.launch.kernel import Compilations
 from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.selection import ranking, usage
+from faltung.selection.choice import Basis, Choice, nothing_serves
 from faltung.selection.failures import DeviceFault, is_out_of_memory, log
 from faltung.selection.listing import SLOW_TO_LIST, Listing
-from faltung.selection.measure.evidence import Evidence
-from faltung.selection.report import explanation
+from faltung.selection.measure.evidence import Evidence, Verdicts
 from faltung.selection.store import plan_files
+from faltung.selection.store.folder import Store
 from faltung.selection.store.records import Record
 from faltung.selection.text import describe_pass
 
-
-class Choice(NamedTuple):
-    candidate: Candidate
-    runner: Runner
-    source: str
-
-
-def nothing_serves(listing: Listing, record: Record) -> NoCandidateError:
-    hint = ""
-    if listing.policy.search == "stored":
-        hint = "\nsearch='stored' takes only stored choices: run `faltung tune` first, or pass a plan file"
-    return NoCandidateError(f"{explanation(listing, record)}{hint}")
+TIMING_MODES = ("measure", "background", "exhaustive")
+Proposal = tuple[Basis, Iterable[str]]
 
 
 class Search:
     def __init__(
-        self, problem: Problem, policy: Policy, reuse: bool, failed: dict[str, str] | None = None
+        self,
+        problem: Problem,
+        policy: Policy,
+        reuse: bool,
+        verdicts: Verdicts,
+        failed: dict[str, str] | None = None,
     ) -> None:
         """`failed` has the candidates that a real call failed with. It is then no time for timing."""
         self.problem, self.policy = problem, policy
-        self.listing, self.evidence = Listing(problem, policy), Evidence(problem, policy, reuse)
+        self.listing, self.evidence = (
+            Listing(problem, policy),
+            Evidence(problem, Store(policy), verdicts, reuse),
+        )
         self.listing.refusals.update(failed or {})
+        self.basis = Basis(problem, "rules")  # of the choice, once there is one
         self._recovering = bool(failed)
 
     def choose(self) -> Choice:
         with self.evidence:
-            for source, ids in self._proposals():
+            for basis, ids in self._proposals():
+                source = (
+                    "nearby"
+                    if basis.source == "stored" and basis.problem is not self.problem
+                    else basis.source
+                )
                 for candidate_id in ids:
                     if choice := self._serve(candidate_id, source):
+                        self.basis = basis
                         return choice
         raise nothing_serves(self.listing, self.evidence.record)
 
-    def prefetch(self) -> None:
-        """Build what `choose` would, as far as that takes no waiting."""
-        known = next((id_ for _, ids in self._known() for id_ in ids), None)
+    def has_answer(self) -> bool:
+        return self._known_id() is not None
+
+    def prefetch(self, thorough: bool = False) -> Compilations:
+        """Build what `choose` would. Unless `thorough`, it leaves out what is slow to list."""
+        known = self._known_id()
         candidates: Iterable[Candidate | None] = ()
         if known:
-            candidates = [None if known.partition(":")[0] in SLOW_TO_LIST else self.listing.rebuild(known)]
-        elif self.policy.search in ("measure", "exhaustive") and self.may_time():
-            candidates = self.listing.short_list(quick_only=True)
+            is_skipped = not thorough and known.partition(":")[0] in SLOW_TO_LIST
+            candidates = [None if is_skipped else self.listing.rebuild(known)]
+        elif self.policy.search in TIMING_MODES and self.may_time():
+            candidates = self.listing.short_list(quick_only=not thorough)
         elif self.policy.search != "stored":
-            candidates = [self.listing.quick_guess()]
-        for candidate in filter(None, candidates):
-            self._build(candidate)
+            candidates = [next(self.listing.eligible(), None) if thorough else self.listing.quick_guess()]
+        built = filter(self._build, filter(None, candidates))
+        return tuple(each for candidate in built for each in self.evidence.trial.compilations[candidate.id])
+
+    def is_ready(self, candidate: Candidate) -> bool:
+        """Whether it builds, and waits for no compiler."""
+        return self._build(candidate) and all(
+            each.done() for each in self.evidence.trial.compilations[candidate.id]
+        )
+
+    def is_right(self, candidate: Candidate, nearby: bool = True) -> bool:
+        """For a built candidate. It is checked unless the store knows."""
+        if self.evidence.record.verdict(candidate.id) is False:
+            return False
+        return self.evidence.vouches_for(candidate, nearby) or self.check(candidate)
 
     def may_time(self) -> bool:
         budget = self.policy.tune_budget
@@ -84,7 +106,7 @@ class Search:
         warm = []
         for candidate in built:
             try:
-                self.evidence.trial.warm(candidate)
+                self.evidence.warm(candidate)
                 warm.append(candidate)
             except Exception as error:
                 self._note_failure(candidate.id, error)
@@ -103,7 +125,10 @@ class Search:
             self._note_failure(candidate.id, error)
         return candidate.id not in self.listing.refusals
 
-    def _proposals(self) -> Iterator[tuple[str, Iterable[str]]]:
+    def _known_id(self) -> str | None:
+        return next((id_ for _, ids in self._known() for id_ in ids), None)
+
+    def _proposals(self) -> Iterator[Proposal]:
         """Each source is asked only if those before it had nothing that serves."""
         yield from self._known(complete=True)
         if self.policy.search == "stored":
@@ -111,37 +136,38 @@ class Search:
         record = self.evidence.record
         if self.policy.search != "heuristic":
             if self.may_time() and self.evidence.can_try():
-                yield "measured", self._ranked(record, self._measure())
+                yield self._ranked(record, self._measure(), "measured")
             elif self._recovering:
-                yield "stored", self._ranked(record, ())
-        yield "rules", (candidate.id for candidate in self.listing.eligible())
+                yield self._ranked(record, (), "stored")
+        yield Basis(self.problem, "rules"), (candidate.id for candidate in self.listing.eligible())
 
-    def _known(self, complete: bool = False) -> Iterator[tuple[str, Iterable[str]]]:
+    def _known(self, complete: bool = False) -> Iterator[Proposal]:
         """Earlier choices. `complete` times what was on their short list but failed in another process."""
-        yield "plan file", plan_files.pinned(self.problem, self.policy, nearby=True)
+        if pin := plan_files.pinned(self.problem, self.policy, nearby=True):
+            yield Basis(pin.problem, "plan file"), [pin.choice]
         if self.policy.search == "heuristic":
             return
         record = self.evidence.record
         if (short_list := self._answer(record)) is not None:
             timed_before = usage.effort.timed
-            if complete and self.policy.search != "stored" and self.may_time():
+            if complete and self.policy.search in ("measure", "exhaustive") and self.may_time():
                 self._time_contenders(short_list, time.perf_counter())
-            yield (
-                "stored" if usage.effort.timed == timed_before else "measured",
-                self._ranked(record, short_list),
+            yield self._ranked(
+                record, short_list, "stored" if usage.effort.timed == timed_before else "measured"
             )
         for neighbour in self.evidence.neighbours:
             if (short_list := self._answer(neighbour)) is not None:
-                yield "nearby", self._ranked(neighbour, short_list)[:1]
+                basis, ids = self._ranked(neighbour, short_list, "stored")
+                yield basis._replace(problem=replace(neighbour.problem, device=self.problem.device)), ids[:1]
 
     def _answer(self, record: Record) -> Collection[str] | None:
         if self.policy.search == "stored":
             return ranking.served(record)
         return ranking.answering_list(record, self.listing)
 
-    def _ranked(self, record: Record, short_list: Collection[str]) -> list[str]:
-        entries = ranking.contenders(record, self.listing, short_list)
-        return [entry.candidate.id for entry in ranking.ranked(entries, self.problem)]
+    def _ranked(self, record: Record, short_list: Collection[str], source: str) -> tuple[Basis, list[str]]:
+        entries = ranking.ranked(ranking.contenders(record, self.listing, short_list), self.problem)
+        return Basis(self.problem, source, entries), [entry.candidate.id for entry in entries]
 
     def _measure(self) -> list[str]:
         log.debug("tuning %s", describe_pass(self.problem))
@@ -174,8 +200,7 @@ class Search:
                 reason = self.listing.refusals.get(candidate_id, "wrong in an earlier check")
                 plan_files.report_unused(candidate_id, self.problem, reason)
             return None
-        trusted = verdict if source in ("measured", "stored") else self.evidence.vouches_for(candidate_id)
-        if not trusted and not self.check(candidate):
+        if not self.is_right(candidate, nearby=source not in ("measured", "stored")):
             return None
         return Choice(candidate, self.evidence.trial.build(candidate), source)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from faltung.algorithms.base import Candidate
 from faltung.problem import Pass, Problem
+from faltung.recording import NEVER, Meter
 from faltung.selection.text import describe_problem, format_bytes, format_table
 
 MOST_ROWS = 4096
@@ -17,11 +17,11 @@ MOST_ROWS = 4096
 @dataclass
 class Tally:
     calls: int = 0
-    replays: ctypes.c_int64 = field(default_factory=ctypes.c_int64)  # further calls, counted by native code
+    replays: Meter = field(default_factory=lambda: Meter(0, NEVER))  # further calls, counted by native code
 
     @property
     def total(self) -> int:
-        return self.calls + self.replays.value
+        return self.calls + self.replays.calls
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Usage:
     problem: Problem
     candidate: str
     workspace: int | None
-    source: str  # "measured", "stored", "nearby", "rules" or "plan file"
+    source: str  # "measured", "stored", "nearby", "rules", "plan file" or "interim"
     calls: int = 0
 
     @property
@@ -100,7 +100,7 @@ _overflow = Tally()
 
 def tally_for(problem: Problem, candidate: Candidate, source: str) -> Tally:
     key = (problem, candidate.id)
-    if key not in _rows and len(_rows) >= MOST_ROWS:
+    if len(_rows) >= MOST_ROWS and key not in _rows:
         return _overflow
     return _rows.setdefault(key, (Usage(problem, candidate.id, candidate.workspace, source), Tally()))[1]
 

@@ -1,26 +1,32 @@
-// What a step of a replay can do: launch a kernel, execute a cuDNN plan, or call Python.
+// What a step of a program can do: launch a kernel, execute a cuDNN plan, or run one of PyTorch's kernels.
 
 #pragma once
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+#include "call.h"
 
-#include <c10/util/Exception.h>
-#include <c10/util/SmallVector.h>
-
-#include <bit>
-#include <mutex>
-#include <thread>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <pthread.h>
 
 namespace faltung {
 
-namespace py = pybind11;
-using Ints = std::vector<int64_t>;
-using Addresses = c10::SmallVector<const void*, 8>;
+// A step's value is a tensor's slot, `kNothing`, or a number counted down from `kFirstNumber`.
+constexpr int64_t kNothing = -1, kFirstNumber = -2;
+
+// What one run of a program works on.
+struct Frame {
+  Tensors tensors;
+  Numbers numbers;
+  void* stream = nullptr;
+
+  const void* address(int64_t value) const { return value == kNothing ? nullptr : tensors[value].const_data_ptr(); }
+  double number(int64_t value) const { return numbers[kFirstNumber - value]; }
+};
 
 // The CUDA functions come as addresses, so that building needs no CUDA headers.
 struct Driver {
   int (*current_stream)(int32_t device, void** stream);
+  int (*get_context)(void** context);
+  int (*set_context)(void* context);
   int (*launch)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                 unsigned shared_memory, void* stream, const void** parameters, void** extra);
   int (*encode_map)(void* map, int data_type, unsigned rank, const void* address, const uint64_t* sizes,
@@ -30,6 +36,11 @@ struct Driver {
 
 inline Driver driver;
 
+template <class T>
+T field(py::handle record, const char* name) {
+  return record.attr(name).cast<T>();
+}
+
 // tensor_maps.Encoding
 struct Encoding {
   int data_type;
@@ -37,121 +48,190 @@ struct Encoding {
   std::vector<uint32_t> box, steps;
   int swizzle, fetch;
   uint64_t faulty_bits;
-};
 
-struct alignas(64) TensorMap {
-  uint64_t words[16];
-};
-
-struct Kernel {
-  static constexpr size_t kMostMaps = 4;
-
-  uintptr_t function;
-  std::array<unsigned, 3> grid;
-  unsigned threads, shared_memory;
-  Ints parameters;
-  // For each tensor of the step: which parameter it is, and its map if it is read through one.
-  std::vector<std::pair<size_t, std::optional<Encoding>>> tensors;
-
-  void launch(const Addresses& addresses, int device) const {
-    c10::SmallVector<const void*, 192> pointers;
-    for (const int64_t& fixed : parameters) pointers.push_back(&fixed);
-    TensorMap maps[kMostMaps], *map = maps;
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const auto& [position, encoding] = tensors[i];
-      pointers[position] = &addresses[i];
-      if (!encoding) continue;
-      const Encoding& e = *encoding;
-      TORCH_CHECK(map < std::end(maps) && !driver.encode_map(map, e.data_type, e.sizes.size(), addresses[i],
-                                                             e.sizes.data(), e.strides.data(), e.box.data(),
-                                                             e.steps.data(), 0, e.swizzle, e.fetch, 0));
-      map->words[1] &= ~e.faulty_bits;
-      pointers[position] = map++;
-    }
-    void* stream = nullptr;
-    TORCH_CHECK(!driver.current_stream(device, &stream) &&
-                !driver.launch(reinterpret_cast<void*>(function), grid[0], grid[1], grid[2], threads, 1, 1,
-                               shared_memory, stream, pointers.data(), nullptr));
+  explicit Encoding(py::handle encoding) {
+    auto fields = std::tie(data_type, sizes, strides, box, steps, swizzle, fetch, faulty_bits);
+    fields = encoding.cast<std::tuple<int, decltype(sizes), decltype(strides), decltype(box), decltype(steps), int,
+                                      int, uint64_t>>();
   }
 };
 
-// backend._FUNCTIONS
-struct Cudnn {
-  int (*get_stream)(void* handle, void** stream);
-  int (*create)(int kind, void** descriptor);
-  int (*set)(void* descriptor, int name, int type, int64_t count, const void* values);
-  int (*finalize)(void* descriptor);
-  int (*execute)(void* handle, void* plan, void* variant_pack);
-  int (*destroy)(void* descriptor);
-};
-
-// backend.DirectPlan
-struct DirectPlan {
-  void *plan, *handle;
-  Cudnn cudnn;
-
-  // The workspace comes first. Python sets a handle's stream, since it remembers which it set.
-  bool execute(const Addresses& addresses, int device) const {
-    constexpr int kVariantPack = 16, kUids = 1000, kPointers = 1001, kWorkspace = 1003, kInt64 = 3,
-                  kPointer = 6;
-    constexpr int64_t uids[] = {1, 2, 3};
-    void *stream, *handle_stream, *pack;
-    if (driver.current_stream(device, &stream) || cudnn.get_stream(handle, &handle_stream) ||
-        stream != handle_stream || cudnn.create(kVariantPack, &pack)) {
-      return false;
-    }
-    const bool failed = cudnn.set(pack, kWorkspace, kPointer, 1, &addresses[0]) ||
-                        cudnn.set(pack, kPointers, kPointer, 3, &addresses[1]) ||
-                        cudnn.set(pack, kUids, kInt64, 3, uids) || cudnn.finalize(pack) ||
-                        cudnn.execute(handle, plan, pack);
-    cudnn.destroy(pack);
-    return !failed;
-  }
-};
-
-// A Python function of the addresses. It may return a plan that does the same, for its thread alone.
-class Callback {
+// driver.Kernel, with each tensor map as its encoding
+class Kernel {
  public:
-  explicit Callback(py::function function) : function_(std::move(function)) {}
-
-  void run(const Addresses& addresses, int device) {
-    if (const auto direct = plan_of_this_thread(); direct && direct->execute(addresses, device)) return;
-    py::gil_scoped_acquire gil;
-    py::tuple arguments(addresses.size());
-    for (size_t i = 0; i < addresses.size(); ++i) arguments[i] = reinterpret_cast<uintptr_t>(addresses[i]);
-    auto answer = py::reinterpret_steal<py::object>(PyObject_CallObject(function_.ptr(), arguments.ptr()));
-    if (!answer) {
-      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();  // such as Ctrl-C
-      PyErr_Clear();
-      TORCH_CHECK(false);
+  explicit Kernel(py::handle kernel)
+      : function_(reinterpret_cast<void*>(field<uintptr_t>(kernel, "function"))),
+        grid_(field<decltype(grid_)>(kernel, "grid")),
+        threads_(field<unsigned>(kernel, "threads")),
+        shared_memory_(field<unsigned>(kernel, "shared_memory")) {
+    const py::tuple parameters = kernel.attr("parameters");
+    fixed_.resize(parameters.size());
+    for (uint32_t i = 0; i < fixed_.size(); ++i) {
+      const py::handle parameter = parameters[i];
+      if (PyLong_Check(parameter.ptr())) {
+        fixed_[i] = PyLong_AsUnsignedLongLongMask(parameter.ptr());
+      } else if (PyUnicode_Check(parameter.ptr())) {
+        passed_.push_back({i, parameter.cast<char>()});
+      } else {
+        passed_.push_back({i, kMap});
+        encodings_.emplace_back(parameter);
+      }
     }
-    if (!answer.is_none()) keep(std::move(answer));
+    TORCH_CHECK(encodings_.size() <= kMostMaps, "the kernel has too many tensor maps");
+  }
+
+  void check(const Ints& values) const {
+    TORCH_CHECK(values.size() == passed_.size(), "the kernel takes ", passed_.size(), " values");
+    for (size_t i = 0; i < values.size(); ++i) {
+      const bool is_tensor = passed_[i].code == 'Q' || passed_[i].code == kMap;
+      TORCH_CHECK(is_tensor ? values[i] >= 0 : values[i] <= kFirstNumber, "a kernel's value is of the wrong kind");
+    }
+  }
+
+  void run(Frame& frame, const Ints& values) const {
+    union Value {
+      const void* address;
+      double wide;
+      float single;
+      int32_t whole;
+    };
+    struct alignas(64) TensorMap {
+      uint64_t words[16];
+    } maps[kMostMaps];
+    c10::SmallVector<Value, 16> given(values.size());
+    c10::SmallVector<const void*, 192> pointers;
+    for (const int64_t& fixed : fixed_) pointers.push_back(&fixed);
+    for (size_t i = 0, mapped = 0; i < values.size(); ++i) {
+      const auto [position, code] = passed_[i];
+      pointers[position] = &given[i];
+      if (code == 'Q') given[i].address = frame.address(values[i]);
+      if (code == 'd') given[i].wide = frame.number(values[i]);
+      if (code == 'f') given[i].single = frame.number(values[i]);
+      if (code == 'i') given[i].whole = frame.number(values[i]);
+      if (code != kMap) continue;
+      const Encoding& e = encodings_[mapped];
+      TensorMap* map = &maps[mapped++];
+      TORCH_CHECK(!driver.encode_map(map, e.data_type, e.sizes.size(), frame.address(values[i]), e.sizes.data(),
+                                     e.strides.data(), e.box.data(), e.steps.data(), 0, e.swizzle, e.fetch, 0));
+      map->words[1] &= ~e.faulty_bits;
+      pointers[position] = map;
+    }
+    TORCH_CHECK(!driver.launch(function_, grid_[0], grid_[1], grid_[2], threads_, 1, 1, shared_memory_,
+                               frame.stream, pointers.data(), nullptr));
   }
 
  private:
-  static constexpr size_t kMostThreads = 64;
+  static constexpr size_t kMostMaps = 4;
+  static constexpr char kMap = 'm';
+  struct Passed {
+    uint32_t position;
+    char code;  // of Python's `struct`, or `kMap`
+  };
 
-  std::optional<DirectPlan> plan_of_this_thread() {
-    const std::lock_guard lock(mutex_);
-    const auto found = plans_.find(std::this_thread::get_id());
-    return found == plans_.end() ? std::nullopt : std::optional(found->second.first);
+  void* function_;
+  std::array<unsigned, 3> grid_;
+  unsigned threads_, shared_memory_;
+  Ints fixed_;
+  std::vector<Passed> passed_;
+  std::vector<Encoding> encodings_;
+};
+
+// recording.CudnnExecution
+class CudnnExecution {
+ public:
+  explicit CudnnExecution(py::handle execution)
+      : plan_(reinterpret_cast<void*>(field<uintptr_t>(execution, "plan"))),
+        handle_(reinterpret_cast<void*>(field<uintptr_t>(execution, "handle"))),
+        mutex_(reinterpret_cast<pthread_mutex_t*>(field<uintptr_t>(execution, "mutex"))),
+        cudnn_(std::bit_cast<Functions>(field<std::array<uintptr_t, 7>>(execution, "functions"))) {}
+
+  void run(Frame& frame, const Ints& values) const {
+    constexpr int kVariantPack = 16, kUids = 1000, kPointers = 1001, kWorkspace = 1003, kInt64 = 3, kPointer = 6;
+    const int64_t count = values.size() - 1;
+    c10::SmallVector<float, 12> numbers(values.size());
+    c10::SmallVector<const void*, 12> addresses;
+    c10::SmallVector<int64_t, 12> uids;
+    for (int64_t i = 0; i <= count; ++i) {
+      if (values[i] <= kFirstNumber) numbers[i] = frame.number(values[i]);
+      addresses.push_back(values[i] <= kFirstNumber ? &numbers[i] : frame.address(values[i]));
+      uids.push_back(i);
+    }
+    void *pack, *stream;
+    TORCH_CHECK(!cudnn_.create(kVariantPack, &pack));
+    bool failed = cudnn_.set(pack, kWorkspace, kPointer, 1, &addresses[0]) ||
+                  cudnn_.set(pack, kPointers, kPointer, count, &addresses[1]) ||
+                  cudnn_.set(pack, kUids, kInt64, count, &uids[1]) || cudnn_.finalize(pack);
+    if (!failed) {
+      std::optional<py::gil_scoped_release> released;
+      if (pthread_mutex_trylock(mutex_)) {
+        if (PyGILState_Check()) released.emplace();  // the holder may be Python code
+        pthread_mutex_lock(mutex_);
+      }
+      failed = cudnn_.get_stream(handle_, &stream) ||
+               (stream != frame.stream && cudnn_.set_stream(handle_, frame.stream)) ||
+               cudnn_.execute(handle_, plan_, pack);
+      pthread_mutex_unlock(mutex_);
+    }
+    cudnn_.destroy(pack);
+    TORCH_CHECK(!failed);
   }
 
-  // The former owner is dropped after the lock, because that can run Python code.
-  void keep(py::object owner) {
-    const auto address = [&](const char* name) { return PyLong_AsVoidPtr(owner.attr(name).ptr()); };
-    const auto functions = owner.attr("functions").cast<std::array<uintptr_t, 6>>();
-    const DirectPlan plan{address("plan"), address("handle"), std::bit_cast<Cudnn>(functions)};
-    const std::lock_guard lock(mutex_);
-    if (plans_.size() >= kMostThreads && !plans_.contains(std::this_thread::get_id())) return;
-    auto& kept = plans_[std::this_thread::get_id()];
-    kept.first = plan;
-    std::swap(kept.second, owner);
+ private:
+  struct Functions {
+    int (*get_stream)(void* handle, void** stream);
+    int (*set_stream)(void* handle, void* stream);
+    int (*create)(int kind, void** descriptor);
+    int (*set)(void* descriptor, int name, int type, int64_t count, const void* values);
+    int (*finalize)(void* descriptor);
+    int (*execute)(void* handle, void* plan, void* variant_pack);
+    int (*destroy)(void* descriptor);
+  };
+
+  void *plan_, *handle_;
+  pthread_mutex_t* mutex_;
+  Functions cudnn_;
+};
+
+// recording.StockCall
+class StockCall {
+ public:
+  explicit StockCall(py::handle call)
+      : results(field<Ints>(call, "results")),
+        kernel_(field<c10::SafeKernelFunction>(call, "kernel")),
+        positions_(field<Ints>(call, "positions")) {
+    for (py::handle argument : call.attr("arguments")) arguments_.push_back(constant(argument));
   }
 
-  py::function function_;
-  std::mutex mutex_;
-  std::unordered_map<std::thread::id, std::pair<DirectPlan, py::object>> plans_;
+  void run(Frame& frame, const Ints& values) const {
+    const c10::impl::ExcludeDispatchKeyGuard guard(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                   c10::autocast_dispatch_keyset);
+    torch::jit::Stack stack = arguments_;
+    for (size_t i = 0; i < values.size(); ++i) {
+      stack[positions_[i]] = values[i] >= 0 ? c10::IValue(frame.tensors[values[i]]) : frame.number(values[i]);
+    }
+    const auto key = frame.tensors[0].is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+    kernel_.callBoxed(kernel_.opHandle(), c10::DispatchKeySet(key), &stack);
+    for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i] != kNothing) frame.tensors[results[i]] = std::move(stack[i]).toTensor();
+    }
+  }
+
+  Ints results;
+
+ private:
+  static c10::IValue constant(py::handle value) {
+    if (value.is_none()) return {};
+    if (PyBool_Check(value.ptr())) return value.cast<bool>();
+    if (PyLong_Check(value.ptr())) return value.cast<int64_t>();
+    if (PyFloat_Check(value.ptr())) return value.cast<double>();
+    const py::tuple items = py::reinterpret_borrow<py::object>(value);
+    if (items.empty() || !PyBool_Check(items[0].ptr())) return items.cast<Ints>();
+    return items.cast<std::vector<bool>>();
+  }
+
+  c10::SafeKernelFunction kernel_;
+  Ints positions_;
+  torch::jit::Stack arguments_;
 };
 
 }  // namespace faltung

@@ -13,6 +13,7 @@ import torch
 
 from faltung import algorithms, compat
 from faltung.algorithms.base import Candidate, Runner
+from faltung.launch.kernel import Compilations, collecting
 from faltung.problem import Device, Problem
 from faltung.selection.failures import is_out_of_memory, raise_device_fault, wait_for
 from faltung.selection.measure import timing
@@ -59,6 +60,7 @@ class Trial:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._runners: dict[str, Runner] = {}
+        self.compilations: dict[str, Compilations] = {}  # of each built candidate
         self._operands: Operands | None = None
         self._reference: Reference | None = None
 
@@ -67,7 +69,9 @@ class Trial:
 
     def build(self, candidate: Candidate) -> Runner:
         if candidate.id not in self._runners:
-            self._runners[candidate.id] = algorithms.get(candidate.algorithm).build(self._problem, candidate)
+            with collecting() as compilations:
+                runner = algorithms.get(candidate.algorithm).build(self._problem, candidate)
+            self._runners[candidate.id], self.compilations[candidate.id] = runner, tuple(compilations)
         return self._runners[candidate.id]
 
     def make_operands(self) -> bool:

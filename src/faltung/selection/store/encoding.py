@@ -145,4 +145,5 @@ def _entry(data: Any) -> Entry:
         _amount(data["host_time"], float, int),
         typed(data["right"], bool, None),
         _amount(data["error"], float, int),
+        typed(data.get("faulted", False), bool),
     )

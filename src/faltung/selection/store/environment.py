@@ -41,7 +41,6 @@ def environment_of(device: Device) -> Environment:
         "device": f"{device.name} with {device.multiprocessors} multiprocessors",
         "triton": _installed("triton", "pytorch-triton"),
         "cudnn": str(torch.backends.cudnn.version()),
-        "cudnn_frontend": _installed("nvidia-cudnn-frontend"),
     }
 
 

@@ -7,6 +7,7 @@ by a rename, and of two racing writers the loser costs one retune.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from pathlib import Path
 import platformdirs
 
 from faltung.policy import Policy
-from faltung.problem import Problem
+from faltung.problem import Ints, Problem
 from faltung.selection import shapes
 from faltung.selection.failures import log
 from faltung.selection.store.encoding import FORMAT, MALFORMED, decode_record, digest, encode_record, plain
@@ -26,6 +27,7 @@ from faltung.selection.store.records import Record
 
 _MOST_UNSAVED = 4096
 _MOST_NEIGHBOURS = 16
+_LARGEST_RECORD = 2**24
 _FILE_NAME = re.compile(r"([1-9]\d*(?:x[1-9]\d*)+)-\w+\.json")
 
 _unsaved: dict[Path, Record] = {}  # what the disk refused still serves this process
@@ -55,7 +57,11 @@ def publish(path: Path, text: str) -> None:
 
 class Store:
     def __init__(self, policy: Policy) -> None:
-        self.root = cache_folder(policy) / f"records-v{FORMAT}"
+        self._policy = policy
+
+    @functools.cached_property
+    def root(self) -> Path:
+        return cache_folder(self._policy) / f"records-v{FORMAT}"
 
     def load(self, problem: Problem, environment: Environment | None = None) -> Record:
         """The problem's record, which is empty if there is none."""
@@ -79,19 +85,33 @@ class Store:
         _unsaved.pop(path, None)
         return True
 
+    def sizes(self, problem: Problem) -> set[Ints]:
+        """Those at which the problem's layer has a record."""
+        return set(self._relatives(self._path(problem, environment_of(problem.device)), problem).values())
+
     def nearby(self, problem: Problem) -> list[Record]:
         """Records of the same layer at sizes close to the problem's, the closest first."""
         own, sizes = self._path(problem, environment_of(problem.device)), shapes.sizes_of(problem)
+        relatives = self._relatives(own, problem)
+        distances = sorted((shapes.size_distance(sizes, others), name) for name, others in relatives.items())
+        closest = [name for distance, name in distances if distance <= shapes.NEARBY and name != own.name]
+        records = filter(None, (self._read(own.with_name(name)) for name in closest[:_MOST_NEIGHBOURS]))
+        family = shapes.family_of(problem)
+        return [
+            record
+            for record in records
+            if shapes.family_of(record.problem) == family
+            and shapes.distance(problem, record.problem) <= shapes.NEARBY
+        ]
+
+    def _relatives(self, own: Path, problem: Problem) -> dict[str, Ints]:
+        """The sizes of each file in a record's folder."""
         names = {path.name for path in _unsaved if path.parent == own.parent}
         with contextlib.suppress(OSError):
             names.update(os.listdir(own.parent))
-        distances = []
-        for match in filter(None, map(_FILE_NAME.fullmatch, names - {own.name})):
-            others = tuple(map(int, match[1].split("x")))
-            if len(others) == len(sizes) and (distance := shapes.distance(sizes, others)) <= shapes.NEARBY:
-                distances.append((distance, match[0]))
-        closest = sorted(distances)[:_MOST_NEIGHBOURS]
-        return list(filter(None, (self._read(own.with_name(name)) for _, name in closest)))
+        matches = filter(None, map(_FILE_NAME.fullmatch, names))
+        found = {match[0]: tuple(map(int, match[1].split("x"))) for match in matches}
+        return {name: sizes for name, sizes in found.items() if len(sizes) == 1 + problem.rank}
 
     def files(self) -> list[Path]:
         return sorted(self.root.glob("*/*/*.json"))
@@ -102,15 +122,15 @@ class Store:
         return filter(None, map(self._read, sorted(paths)))
 
     def _path(self, problem: Problem, environment: Environment) -> Path:
-        name = f"{'x'.join(map(str, shapes.sizes_of(problem)))}-{digest(problem)}.json"
-        return self.root / digest(environment) / shapes.family_of(problem) / name
+        name = f"{'x'.join(map(str, shapes.sizes_of(problem)))}-{digest(shapes.canonical(problem))}.json"
+        return self.root / digest(environment) / digest(shapes.family_of(problem)) / name
 
     def _absorb_stored(self, record: Record, path: Path) -> None:
         stored = self._read(path)
         if (
             stored
             and stored.environment == record.environment
-            and plain(stored.problem) == plain(record.problem)
+            and plain(shapes.canonical(stored.problem)) == plain(shapes.canonical(record.problem))
         ):
             record.absorb(stored)
 
@@ -118,7 +138,8 @@ class Store:
         if path in _unsaved:
             return _unsaved[path]
         try:
-            data = json.loads(path.read_bytes())
+            with path.open("rb") as file:
+                data = json.loads(file.read(_LARGEST_RECORD))  # a longer file is cut short, and so malformed
             if data["format"] != FORMAT:
                 raise ValueError(f"format {data['format']!r:.20}")
             return decode_record(data)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -71,6 +72,14 @@ class StoredPlan:
         }
 
 
+class Pin(NamedTuple):
+    problem: Problem
+    choice: str
+
+
+_opened: dict[str, list[StoredPlan]] = {}
+
+
 def list_plans(policy: Policy) -> list[StoredPlan]:
     """Every record in the policy's store, with the best of its candidates that the policy admits."""
     return [_stored_plan(record, policy) for record in Store(policy).records()]
@@ -106,7 +115,7 @@ def import_plans(path: str | os.PathLike[str], policy: Policy) -> int:
         if environment.get(SOURCE) != source_hash():  # another release's kernels are checked again
             environment[SOURCE] = source_hash()
             for entry in plan.record.entries.values():
-                entry.right = entry.error = None
+                entry.right, entry.error, entry.faulted = None, None, False
         record = target.load(plan.problem, environment)
         record.absorb(plan.record)
         if not target.save(record):
@@ -139,9 +148,12 @@ def read_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
             raise PlanFileError(
                 f"{path}: has format {data[_MARK]!r:.20}, and this Faltung reads format {FORMAT}"
             )
-        return [
+        found = [
             StoredPlan(decode_record(plan), typed(plan["choice"], str)) for plan in typed(data["plans"], list)
         ]
+        if not all(plan.choice for plan in found):
+            raise ValueError("a plan's choice is empty")
+        return found
     except OSError as error:
         raise PlanFileError(f"{path}: can't be read: {error.strerror}") from error
     except MALFORMED as error:
@@ -149,25 +161,36 @@ def read_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
         raise PlanFileError(f"{path}: is not a plan file, or is damaged: {cause}") from error
 
 
-def pinned(problem: Problem, policy: Policy, *, nearby: bool = False, any_batch: bool = False) -> list[str]:
+def open_file(policy: Policy) -> bool:
+    """Read the policy's plan file, once for all problems. Returns whether it has changed."""
+    path = str(policy.plans)
+    former, _opened[path] = _opened.get(path), _usable_plans(path)
+    if former is None or former == _opened[path]:
+        return False
+    _pins.cache_clear()
+    return True
+
+
+def reset() -> None:
+    _opened.clear()
+    _pins.cache_clear()
+
+
+def pinned(problem: Problem, policy: Policy, *, nearby: bool = False, any_batch: bool = False) -> Pin | None:
     """The plan file's choice for a problem, if there is one."""
     if not policy.plans:
-        return []
-    try:
-        status = os.stat(policy.plans)
-    except OSError as error:
-        raise PlanFileError(f"{policy.plans}: can't be read: {error.strerror}") from error
-    pins = _pins(str(policy.plans), status.st_mtime_ns, status.st_size, problem.device, any_batch)
+        return None
     if any_batch:
         problem = shapes.batch_free(problem)
-    relatives, sizes = pins.get(shapes.family_of(problem), []), shapes.sizes_of(problem)
-    exact = [choice for relative, choice in relatives if relative == problem]
-    if exact or not nearby:
-        return exact[:1]
-    distances = [
-        (shapes.distance(sizes, shapes.sizes_of(relative)), choice) for relative, choice in relatives
-    ]
-    return [choice for distance, choice in sorted(distances)[:1] if distance <= shapes.NEARBY]
+    relatives = _pins(str(policy.plans), problem.device, any_batch).get(shapes.family_of(problem), ())
+    distances = [shapes.distance(problem, pin.problem) for pin in relatives]
+    least = min(distances, default=math.inf)
+    nearest = [pin for pin, distance in zip(relatives, distances, strict=True) if distance == least]
+    if least == 1:
+        exact = shapes.canonical(problem)
+        if pin := next((pin for pin in nearest if shapes.canonical(pin.problem) == exact), None):
+            return pin
+    return nearest[0] if nearby and least <= shapes.NEARBY else None
 
 
 def report_unused(candidate_id: str, problem: Problem, reason: str) -> None:
@@ -175,21 +198,21 @@ def report_unused(candidate_id: str, problem: Problem, reason: str) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _pins(
-    path: str, _modified: int, _size: int, device: Device, any_batch: bool
-) -> dict[str, list[tuple[Problem, str]]]:
+def _pins(path: str, device: Device, any_batch: bool) -> dict[Hashable, list[Pin]]:
     """A file's choices for one device, by family."""
-    found, here = _usable_plans(path), environment_of(device)
+    if path not in _opened:
+        _opened[path] = _usable_plans(path)
+    found, here = _opened[path], environment_of(device)
     ours = [plan for plan in found if not differences(plan.record.environment, here)]
     # A job on a GPU may run the odd convolution on the CPU, but the reverse is the wrong file.
     if found and not ours and device.is_gpu:
         raise _refusal(path, differences(found[0].record.environment, here))
-    families: dict[str, list[tuple[Problem, str]]] = {}
+    families: dict[Hashable, list[Pin]] = {}
     for plan in ours:
         assert plan.choice
         problem = replace(plan.problem, device=device)
         problem = shapes.batch_free(problem) if any_batch and problem.kind != "wgrad" else problem
-        families.setdefault(shapes.family_of(problem), []).append((problem, plan.choice))
+        families.setdefault(shapes.family_of(problem), []).append(Pin(problem, plan.choice))
     return families
 
 

@@ -16,6 +16,7 @@ class Entry:
     host_time: float | None = None
     right: bool | None = None  # None until it is checked
     error: float | None = None  # the largest sampled error, relative to the size of the values
+    faulted: bool = False  # the device, which also makes it wrong
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class Record:
         entry = self.entries.get(candidate_id)
         return entry.right if entry else None
 
+    def has_faulted(self, candidate_id: str) -> bool:
+        return candidate_id in self.entries and self.entries[candidate_id].faulted
+
     def absorb(self, other: Record) -> None:
         """Add what only `other` knows."""
         self.searches = other.searches | self.searches
@@ -61,4 +65,4 @@ class Record:
             if ours.time is None:
                 ours.time, ours.host_time = theirs.time, theirs.host_time
             if ours.right is None:
-                ours.right, ours.error = theirs.right, theirs.error
+                ours.right, ours.error, ours.faulted = theirs.right, theirs.error, theirs.faulted

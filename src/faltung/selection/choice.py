@@ -1,0 +1,39 @@
+"""What a search gives, and what a layer's later sizes remember of it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from faltung.algorithms.base import Candidate, Runner
+from faltung.errors import NoCandidateError
+from faltung.launch.kernel import Compilations
+from faltung.problem import Problem
+from faltung.recording import NEVER
+from faltung.selection.listing import Listing
+from faltung.selection.report import explanation
+from faltung.selection.store.records import Entry, Record
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    runner: Runner
+    source: str
+    # A better choice is to be had after this many calls, or once these kernels have compiled.
+    patience: int = NEVER
+    awaited: Compilations = ()
+
+
+class Basis(NamedTuple):
+    """The problem whose record, plan or rules gave a choice."""
+
+    problem: Problem
+    source: str  # of the choice, for that very problem
+    rivals: Sequence[Entry] = ()  # those that were timed there and may serve, the best first
+
+
+def nothing_serves(listing: Listing, record: Record) -> NoCandidateError:
+    hint = ""
+    if listing.policy.search == "stored":
+        hint = "\nsearch='stored' takes only stored choices: run `faltung tune` first, or pass a plan file"
+    return NoCandidateError(f"{explanation(listing, record)}{hint}")
