@@ -1,12 +1,16 @@
 """FALTUNG_ENABLE, and the children of `faltung run`."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 
+import faltung
 from faltung.autoload import variables_for_children
+from faltung.cli.session import Session
 from faltung.workloads import load
 
 pytestmark = pytest.mark.host
@@ -28,8 +32,7 @@ faltung.enable(search="heuristic")
 if "LOCAL_RANK" not in os.environ:
     os.environ["LOCAL_RANK"] = "0"
     os.chdir("/")
-    for _ in range(2):
-        subprocess.run([sys.executable, __file__], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
+    subprocess.run([sys.executable, __file__], env=os.environ | {"LOCAL_RANK": "1"}, check=True)
     # Like Inductor's workers: it imports torch and is none of the user's.
     subprocess.run([sys.executable, "-c", "import torch"], check=True)
 """
@@ -44,6 +47,15 @@ def installed(python, tmp_path):
     folder.mkdir()
     (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: faltung\nVersion: 0\n")
     (folder / "entry_points.txt").write_text("\n".join(["[torch.backends]", *lines]))
+
+
+@pytest.fixture
+def quick_torch(installed, tmp_path):
+    """A stand-in that only calls the entry points, as the real one takes seconds to import."""
+    (tmp_path / "torch.py").write_text(
+        "from importlib.metadata import entry_points\n"
+        "for each in entry_points(group='torch.backends'): each.load()()"
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +83,7 @@ print(faltung.enabled_policy().search)
     assert result == (0, "measure\n", "")
 
 
-def test_without_the_variable_torch_imports_nothing_of_the_package(python, installed, tmp_path):
+def test_without_the_variable_torch_imports_nothing_of_the_package(python, quick_torch, tmp_path):
     (tmp_path / "faltung.py").write_text("raise SystemExit('a script of the same name')")
     script = "import sys, torch; print([name for name in sys.modules if 'faltung' in name])"
     assert python("-c", script) == (0, "['_faltung_autoload']\n", "")
@@ -92,8 +104,7 @@ def test_a_bad_variable_stops_the_import_with_one_line(python, installed):
         ({"FALTUNG_ENABLE": "1", "FALTUNG_RUN": "1"}, 2, "FALTUNG_RUN is for `faltung run`"),
     ],
 )
-def test_slips_in_the_switch_itself_are_named(python, tmp_path, variables, code, message):
-    (tmp_path / "torch.py").write_text("import _faltung_autoload; _faltung_autoload.autoload()")
+def test_slips_in_the_switch_itself_are_named(python, quick_torch, variables, code, message):
     result = python("-c", "import torch", **variables)
     assert result[0] == code
     assert message in result[2]
@@ -114,12 +125,23 @@ def test_run_passes_itself_and_its_flags_to_ranks_that_the_script_starts(python,
     )
     assert code == 0, errors
     policy = f"workspace_limit=1 MiB, deterministic=True, search=heuristic, cache_dir={tmp_path / 'store'}"
-    ranks = ["faltung[rank1]", "faltung[rank1]", "faltung"]
+    ranks = ["faltung[rank1]", "faltung"]
     assert re.findall(r"(.*): policy: (.*)", errors) == [(rank, policy) for rank in ranks]
     assert re.findall(r"(.*): convolution calls: 1;", errors) == ranks
     assert errors.count("did you mean FALTUNG_DETERMINISTIC?") == 1
     assert load(str(tmp_path / "seen.rank1.csv")) == load(str(tmp_path / "seen.csv"))
-    assert len(list(tmp_path.glob("seen.rank1.pid*.csv"))) == 1
+
+
+def test_a_rank_that_is_launched_twice_keeps_both_records(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with faltung.enabled(search="heuristic"):
+        torch.conv1d(torch.ones(1, 1, 5), torch.ones(1, 1, 2))
+    for _ in range(2):
+        Session("train", str(tmp_path / "seen.csv"), started=0, is_child=True)._finish(os.getpid())
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "seen.rank1.csv",
+        f"seen.rank1.pid{os.getpid()}.csv",
+    ]
 
 
 def test_a_child_keeps_its_sitecustomize_and_says_if_it_cannot_import_faltung(python, tmp_path, monkeypatch):

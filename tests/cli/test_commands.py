@@ -190,7 +190,8 @@ def test_plans_for_a_traced_model_serve_that_model(mixed, options):
 
 def test_plans_for_convnext_serve_convnext():
     models = pytest.importorskip("torchvision").models
-    call(f"tune torchvision:convnext_tiny --input 2x3x64x64 --passes forward {QUICK} --export plans.json")
+    only = "--device cpu --allow torch"
+    call(f"tune torchvision:convnext_tiny --input 2x3x64x64 --passes forward {only} --export plans.json")
     selection.reset()
     with faltung.enabled(plans="plans.json", search="stored", cache_dir="empty"), torch.no_grad():
         models.convnext_tiny().eval()(torch.ones(2, 3, 64, 64))
