@@ -10,11 +10,11 @@ after the data, any cropping and any output padding. A transposed layer's forwar
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Literal
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -22,6 +22,7 @@ Pass = Literal["forward", "dgrad", "wgrad"]
 Role = Literal["x", "w", "y"]
 Granularity = Literal["tensor", "channel"]
 Ints = tuple[int, ...]
+Record = TypeVar("Record")
 
 PASSES: tuple[Pass, ...] = ("forward", "dgrad", "wgrad")
 ALIGNMENT = 16
@@ -34,22 +35,38 @@ ROLES: dict[Pass, tuple[Role, Role, Role]] = {
 }
 
 
+def changed(record: Record, **fields: Any) -> Record:
+    """`dataclasses.replace` for the classes here, at a fraction of its cost."""
+    copy = object.__new__(type(record))
+    vars(copy).update(vars(record), **fields)
+    return copy
+
+
 def dense_strides(shape: Ints, channels_last: bool = False) -> Ints:
-    axes = range(len(shape))
-    order = [0, *axes[2:], 1] if channels_last else list(axes)
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(shape[axis], 1)
+    strides = [1] * len(shape)
+    step = (shape[1] or 1) if channels_last else 1
+    for axis in range(len(shape) - 1, -1, -1):
+        if axis != 1 or not channels_last:
+            strides[axis] = step
+            step *= shape[axis] or 1
     return tuple(strides)
 
 
 def joint_stride(axes: Iterable[tuple[int, int]]) -> int | None:
     """The stride of (size, stride) axes taken as one, or None where they can't be."""
-    live = [axis for axis in axes if axis[0] > 1]
-    if any(outer != size * stride for (_, outer), (size, stride) in itertools.pairwise(live)):
-        return None
-    return live[-1][1] if live else 0
+    outer = None
+    for size, stride in axes:
+        if size > 1:
+            if outer is not None and outer != size * stride:
+                return None
+            outer = stride
+    return outer or 0
+
+
+def _live(shape: Ints, strides: Ints) -> Ints:
+    if 1 not in shape and 0 not in shape:
+        return strides
+    return tuple([stride if shape[axis] > 1 else 0 for axis, stride in enumerate(strides)])
 
 
 @dataclass(frozen=True)
@@ -71,12 +88,21 @@ class Device:
         return torch.device(self.type) if self.index is None else torch.device(self.type, self.index)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class TensorSpec:
     shape: Ints
     strides: Ints
     dtype: torch.dtype
     aligned: bool = True  # the first element's address is a multiple of ALIGNMENT
+
+    def __init__(self, shape: Ints, strides: Ints, dtype: torch.dtype, aligned: bool = True) -> None:
+        fields = self.__dict__  # a frozen class's own way round its guard takes twice as long
+        fields["shape"], fields["strides"], fields["dtype"], fields["aligned"] = (
+            shape,
+            strides,
+            dtype,
+            aligned,
+        )
 
     @classmethod
     def dense(cls, shape: Ints, dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:
@@ -93,7 +119,7 @@ class TensorSpec:
     @property
     def nbytes(self) -> int:
         """The size of a dense copy."""
-        return self.numel * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def vector_length(self) -> int:
@@ -103,32 +129,33 @@ class TensorSpec:
     @property
     def span(self) -> int:
         """Elements of storage from the first element to the last."""
-        if self.numel == 0:
+        if 0 in self.shape:
             return 0
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
 
     @property
     def live_strides(self) -> Ints:
         """The strides, with 0 for axes of size 1, whose stride says nothing of the layout."""
-        return tuple(stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return _live(self.shape, self.strides)
 
     @property
     def is_channels_last(self) -> bool:
-        return self.live_strides == TensorSpec.dense(self.shape, self.dtype, True).live_strides
+        return self._has_strides(dense_strides(self.shape, True))
 
     @property
     def is_channels_first(self) -> bool:
-        return self.live_strides == TensorSpec.dense(self.shape, self.dtype).live_strides
+        return self._has_strides(dense_strides(self.shape))
+
+    def _has_strides(self, strides: Ints) -> bool:
+        return self.strides == strides or self.live_strides == _live(self.shape, strides)
 
     def lifted(self, rank: int) -> TensorSpec:
         """The same memory with leading spatial axes of size 1, up to `rank` spatial axes."""
         added = rank + 2 - len(self.shape)
         outer = self.shape[2] * self.strides[2]
-        return replace(
-            self,
-            shape=self.shape[:2] + (1,) * added + self.shape[2:],
-            strides=self.strides[:2] + (outer,) * added + self.strides[2:],
-        )
+        shape = self.shape[:2] + (1,) * added + self.shape[2:]
+        strides = self.strides[:2] + (outer,) * added + self.strides[2:]
+        return TensorSpec(shape, strides, self.dtype, self.aligned)
 
 
 @dataclass(frozen=True)
@@ -162,11 +189,26 @@ class Epilogue:
 
     @property
     def sums(self) -> tuple[SumStep, ...]:
-        return tuple(step for step in self.steps if isinstance(step, SumStep))
+        return tuple([step for step in self.steps if isinstance(step, SumStep)]) if self.steps else ()
 
     @property
     def at_most_bias(self) -> bool:
-        return self == Epilogue(bias=self.bias)
+        zero_points = self.input_zero_point or self.weight_zero_point or self.output_zero_point
+        return not (self.scale or self.steps or zero_points)
+
+    @property
+    def is_empty(self) -> bool:
+        return self.bias is None and self.at_most_bias
+
+    def with_sums(self, change: Callable[[TensorSpec], TensorSpec]) -> Epilogue:
+        """The same steps, with `change` applied to each summed tensor."""
+        if not self.steps:
+            return self
+        steps = (SumStep(change(s.tensor), s.scaled) if isinstance(s, SumStep) else s for s in self.steps)
+        return changed(self, steps=tuple(steps))
+
+
+NO_EPILOGUE = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -185,20 +227,20 @@ class Problem:
     flip: bool = False  # tap t reads w[kernel - 1 - t]
     transposed: bool = False  # the user's layer maps y to x
     tf32: bool = False  # only ever set for float32 on a GPU
-    epilogue: Epilogue = Epilogue()  # forward and dgrad; its channels are the result's
+    epilogue: Epilogue = NO_EPILOGUE  # forward and dgrad; its channels are the result's
     bias_grad: bool = False  # wgrad also sums the layer's output gradient over all but its channels
 
     @property
     def first(self) -> TensorSpec:
-        return self.spec(ROLES[self.kind][0])
+        return self.y if self.kind == "dgrad" else self.x
 
     @property
     def second(self) -> TensorSpec:
-        return self.spec(ROLES[self.kind][1])
+        return self.y if self.kind == "wgrad" else self.w
 
     @property
     def result(self) -> TensorSpec:
-        return self.spec(ROLES[self.kind][2])
+        return self.y if self.kind == "forward" else self.x if self.kind == "dgrad" else self.w
 
     def spec(self, role: Role) -> TensorSpec:
         return self.x if role == "x" else self.w if role == "w" else self.y
@@ -246,7 +288,7 @@ class Problem:
 
     @property
     def taps(self) -> int:
-        return math.prod(self.kernel)
+        return math.prod(self.w.shape[2:])
 
     @property
     def padding_after(self) -> Ints:
@@ -269,11 +311,7 @@ class Problem:
     def lifted(self, rank: int = 3) -> Problem:
         """The same problem on the same memory, with leading spatial axes of size 1."""
         added = rank - self.rank
-        steps = tuple(
-            replace(step, tensor=step.tensor.lifted(rank)) if isinstance(step, SumStep) else step
-            for step in self.epilogue.steps
-        )
-        return replace(
+        return changed(
             self,
             x=self.x.lifted(rank),
             w=self.w.lifted(rank),
@@ -281,8 +319,8 @@ class Problem:
             stride=(1,) * added + self.stride,
             padding=(0,) * added + self.padding,
             dilation=(1,) * added + self.dilation,
-            epilogue=replace(self.epilogue, steps=steps),
+            epilogue=self.epilogue.with_sums(lambda spec: spec.lifted(rank)),
         )
 
     def with_specs(self, specs: dict[Role, TensorSpec]) -> Problem:
-        return replace(self, x=specs.get("x", self.x), w=specs.get("w", self.w), y=specs.get("y", self.y))
+        return changed(self, **specs) if specs else self

@@ -69,6 +69,14 @@ def test_any_geometry_and_tile(kind, seed):
 
 
 @pytest.mark.parametrize("kind", PASSES)
+def test_strides_that_are_not_compiled_in(kind):
+    problem = depthwise(kind, (3, 5), 3, padding=1, dtype=torch.float16, layout="first")
+    columns_outermost = {role: replace(problem.spec(role), strides=(60, 15, 1, 3)) for role in "xy"}
+    problem = problem.with_specs(columns_outermost)
+    check_candidate(problem, named(problem, "c2-s2-r1-b8-w1" + "-l2-p0" * (kind == "wgrad")))
+
+
+@pytest.mark.parametrize("kind", PASSES)
 @pytest.mark.parametrize("layout", ["first", "last"])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_vectors_and_unmasked_columns(kind, layout, stride):

@@ -94,7 +94,8 @@ class Descriptor:
         self.values = tensor.detach().as_strided(description.shape, description.strides).float().numpy()
         self.dtype, self.layout, box = _DTYPES[tensor.dtype], None, list(description.box)
         self.block_type = types.SimpleNamespace(shape=box, nbytes=math.prod(box) * tensor.dtype.itemsize)
-        self.itemsize, self.steps = tensor.dtype.itemsize, description.steps
+        self.itemsize, self.steps, self.sides = tensor.dtype.itemsize, description.steps, description.sides
+        assert box[-1] == self.sides[-1]
 
 
 def _copy(source, start, barrier, buffer, pred=True):
@@ -104,11 +105,12 @@ def _copy(source, start, barrier, buffer, pred=True):
         return
 
     def land():
-        axes = zip(start, source.block_type.shape, source.steps, strict=True)
+        axes = zip(start, source.sides, source.steps, strict=True)
         wanted = [at + step * numpy.arange(side) for at, side, step in axes]
         inside = [(each >= 0) & (each < size) for each, size in zip(wanted, source.values.shape, strict=True)]
-        buffer.data[...] = 0
-        buffer.data[numpy.ix_(*inside)] = source.values[numpy.ix_(*map(numpy.compress, inside, wanted))]
+        box = numpy.zeros(source.sides, numpy.float32)
+        box[numpy.ix_(*inside)] = source.values[numpy.ix_(*map(numpy.compress, inside, wanted))]
+        buffer.data[...] = box.reshape(buffer.data.shape)
         barrier.change(nbytes=-source.block_type.nbytes)
 
     buffer.data[...] = numpy.nan

@@ -36,7 +36,7 @@ def encoding_of(tensor: TensorMap) -> Encoding:
     itemsize, sizes, box, steps = (
         tensor.dtype.itemsize,
         tensor.shape[::-1],
-        tensor.box[::-1],
+        (tensor.sides or tensor.box)[::-1],
         tensor.steps[::-1],
     )
     axes = list(zip(sizes, tensor.strides[::-1], strict=True))

@@ -160,7 +160,7 @@ class Depthwise:
         tile = Tile.parse(candidate_id)
         inner = _inner_problem(problem, tile.staged)
         needed = workspace(Tiling(inner, tile)) + (staging_bytes(problem, inner) if tile.staged else 0)
-        attributes = {"deterministic", "direct"} | (set() if problem.kind == "wgrad" else {"batch_invariant"})
+        attributes = ("deterministic", "direct") + ("batch_invariant",) * (problem.kind != "wgrad")
         return Candidate(candidate_id, needed, frozenset(attributes), any_alignment=True)
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:

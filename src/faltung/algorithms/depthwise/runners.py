@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
-from faltung.algorithms.depthwise.tiling import Tile, Tiling, channel_access, tap_strides
+from faltung.algorithms.depthwise.tiling import (
+    Tile,
+    Tiling,
+    fixed_column_stride,
+    tap_strides,
+    walk_table,
+    weights_layout,
+    weights_table,
+)
 from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.devices import allocator
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch
-from faltung.problem import Device, Problem, TensorSpec, dense_strides
+from faltung.problem import Problem, TensorSpec
 
 
 def workspace(tiling: Tiling) -> int:
@@ -50,8 +59,9 @@ def _is_wide(problem: Problem) -> bool:
 
 
 def _strides(spec: TensorSpec) -> tuple[Any, ...]:
-    """The column stride is compiled in, which makes a strip's offsets immediates."""
-    return (*spec.live_strides[:4], Const(spec.live_strides[4]))
+    """A fixed column stride is compiled in, which makes a strip's offsets immediates."""
+    strides, fixed = spec.live_strides, fixed_column_stride(spec)
+    return strides if fixed is None else (*strides[:4], Const(fixed))
 
 
 def _pointer(spec: TensorSpec) -> Pointer:
@@ -59,10 +69,12 @@ def _pointer(spec: TensorSpec) -> Pointer:
     return Pointer(spec.dtype, aligned=False)
 
 
-def _table(table: object, device: Device) -> object:
+@functools.lru_cache(maxsize=1024)
+def _table(make: Callable[..., object], is_compiled: bool, *key: object) -> object:
+    """Tables take far longer to make than the rest of a launch, and most sizes share them."""
     from faltung.kernels.depthwise.tables import compiled_in
 
-    return compiled_in(table) if device.is_gpu else table
+    return compiled_in(make(*key)) if is_compiled else make(*key)
 
 
 def _common_arguments(tiling: Tiling) -> dict[str, Any]:
@@ -72,7 +84,7 @@ def _common_arguments(tiling: Tiling) -> dict[str, Any]:
         "source_size": tiling.source.shape[2:],
         "band_divisors": (divisor(tiling.bands), divisor(tiling.output.shape[2])),
         "band_rows": tiling.band_rows,
-        "WALK": _table(tiling.walk, tiling.problem.device),
+        "WALK": _table(walk_table, tiling.problem.device.is_gpu, tiling.walk),
         "SHARING": tiling.sharing,
         "THREADS": tiling.tile.threads,
         "WIDE": _is_wide(tiling.problem),
@@ -95,7 +107,7 @@ class Convolve(Runner):
         self._zero_points = (epilogue.input_zero_point, epilogue.weight_zero_point is not None)
 
         weight_strides, origin = tap_strides(weight, tiling.reversed)
-        taps = [-tap if tiling.reversed else tap for tap in range(tiling.width.taps)]
+        taps = range(0, -tiling.width.taps, -1) if tiling.reversed else range(tiling.width.taps)
         lanes = (tiling.channel_lanes, tiling.strips)
         arguments = _common_arguments(tiling) | {
             "weight": _pointer(weight),
@@ -111,7 +123,13 @@ class Convolve(Runner):
             "output_size": output.shape[2:],
             "lane_count": tiling.lane_count,
             "lane_divisors": tuple(map(divisor, lanes if tiling.channels_inner else lanes[::-1])),
-            "WEIGHTS": _table(channel_access(weight, taps, tile.channels, 0), problem.device),
+            "WEIGHTS": _table(
+                weights_table,
+                problem.device.is_gpu,
+                weights_layout(weight, tile.channels),
+                taps,
+                tile.channels,
+            ),
             "WEIGHT_ORIGIN": origin,
             "SUMMED": tiling.summed,
             "CHANNELS_INNER": tiling.channels_inner,
@@ -171,7 +189,7 @@ class WeightGradient(Runner):
 
         result = problem.w
         if splits > 1:
-            result = replace(result, strides=dense_strides(result.shape), dtype=torch.float32)
+            result = TensorSpec.dense(result.shape, torch.float32)
         result_strides, origin = tap_strides(result, tiling.reversed)
         arguments = _common_arguments(tiling) | {
             "gradient": _pointer(problem.y),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import re
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from faltung.algorithms.base import Unsupported
 from faltung.integers import ceil_div
@@ -44,6 +46,7 @@ class Tile:
         return 32 * self.warps
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def parse(cls, candidate_id: str) -> Tile:
         if match := _ID.fullmatch(candidate_id):
             *numbers, packed, staged = match.groups("")
@@ -69,30 +72,23 @@ class Tiling:
     """A tile on a problem. Taps reach into `source`, and start from `output`."""
 
     def __init__(self, problem: Problem, tile: Tile) -> None:
-        from faltung.kernels.depthwise.tables import Axis
-
         self.problem = problem = problem.lifted() if problem.rank < 3 else problem
         self.tile = tile
         backward = problem.kind == "dgrad"
         self.source, self.output = (problem.y, problem.x) if backward else (problem.x, problem.y)
         self.sharing, self.summed = (1, problem.group_filters) if backward else (problem.group_filters, 1)
         self.reversed = problem.flip != backward
-        self.depth, self.height, self.width = (
-            Axis(taps, 1, dilation, (taps - 1) * dilation - padding, stride)
-            if backward
-            else Axis(taps, stride, dilation, padding, 1)
-            for taps, stride, dilation, padding in zip(
-                problem.kernel, problem.stride, problem.dilation, problem.padding, strict=True
-            )
+        self.depth, self.height, self.width = _axes(
+            problem.kernel, problem.stride, problem.dilation, problem.padding, backward
         )
-        self.slide, self._row_links = _slide(self.height, tile.rows)
+        self.slide, row_links = _slide(self.height, tile.rows)
         self.advance = tile.strip * self.width.stride // self.width.spread
         self.strips = ceil_div(self.output.shape[4], tile.strip)
         self.band_rows = ceil_div(tile.band, self.slide.outputs) * self.slide.outputs
         self.bands = ceil_div(self.output.shape[3], self.band_rows)
         self.channel_lanes = self.output.shape[1] // tile.channels
         self.passes = self.depth.taps * self.summed * self.height.taps // self.slide.taps
-        self.row_products = len(self._row_links)
+        self.row_products = len(row_links)
         self.column_products = tile.strip * self.width.taps // self.width.spread * tile.channels
         self._check()
 
@@ -150,80 +146,130 @@ class Tiling:
             return self.splits * self.channel_blocks * self.passes
         return ceil_div(self.lane_count, self.tile.threads) * self.output.shape[2] * self.bands
 
-    @cached_property
-    def walk(self) -> Walk:
-        from faltung.kernels.depthwise.tables import Terms, Walk
-
+    @property
+    def walk(self) -> WalkKey:
         tile, wgrad = self.tile, self.problem.kind == "wgrad"
-        links = self.width.links(range(tile.strip))
         spare_threads = wgrad and self.problem.batch * self.strips % (tile.threads // tile.lanes) != 0
         ragged = spare_threads or self.overhangs
-        source, where = self._strip_access(self.source, {i for _, _, i in links}, self.advance, ragged)
-        output, _ = self._strip_access(self.output, set(range(tile.strip)), tile.strip, ragged)
-        n = tile.channels
-        columns = [(o * n + c, t * n + c, where[i] + c) for o, t, i in links for c in range(n)]
-        if wgrad:
-            row_terms = Terms.of(self.slide.taps, ((t, i, o) for o, t, i in self._row_links))
-            column_terms = Terms.of(self.width.taps * n, ((t, i, o) for o, t, i in columns))
-        else:
-            row_terms = Terms.of(self.slide.window, ((o, i, t) for o, t, i in self._row_links))
-            column_terms = Terms.of(tile.strip * n, ((o, i, t) for o, t, i in columns))
-        return Walk(
-            n,
-            tile.strip,
-            self.advance,
-            self.depth,
-            self.height,
-            self.slide,
-            source,
-            output,
-            row_terms,
-            column_terms,
-        )
+        source = self._strip_layout(self.source, self.advance, ragged)
+        output = self._strip_layout(self.output, tile.strip, ragged)
+        return WalkKey(tile, wgrad, self.depth, self.height, self.width, source, output)
 
-    def _strip_access(
-        self, spec: TensorSpec, columns: set[int], advance: int, ragged: bool
-    ) -> tuple[Access, dict[int, int]]:
-        """How to move these columns of a strip, and where each then is in the thread's row."""
-        channels, strides = self.tile.channels, spec.live_strides
-        if channels == 1 and strides[4] == 1:
-            along_row = _vector_width(spec, (*strides[:4], advance, spec.shape[4]))
-            starts = sorted({column // along_row * along_row for column in columns})
-            access = replace(channel_access(spec, starts, 1, 1), width=along_row)
-        else:
-            along_row, starts = 1, sorted(columns)
-            access = channel_access(spec, starts, channels, 1)
-        # Where the strips tile the row exactly, only the columns beyond a strip's own need masks.
+    def _strip_layout(self, spec: TensorSpec, advance: int, ragged: bool) -> StripLayout:
         exact = not ragged and self.strips * advance <= spec.shape[4]
-        checked = tuple(not (exact and 0 <= column < advance) for column in access.columns)
-        where = {
-            start + i: (n * along_row + i) * channels
-            for n, start in enumerate(starts)
-            for i in range(along_row)
-        }
-        return replace(access, checked=checked), where
+        sample, channel, plane, row, column = spec.live_strides
+        if self.tile.channels == 1 and column == 1:
+            along_row = _vector_width(spec, sample, channel, plane, row, advance, spec.shape[4])
+            return StripLayout(1, None, 1, along_row, exact)
+        is_vector = channel == 1 and self.tile.channels > 1
+        along_channels = (
+            _vector_width(spec, sample, self.tile.channels, plane, row, column) if is_vector else 1
+        )
+        return StripLayout(fixed_column_stride(spec), 1 if is_vector else None, along_channels, 1, exact)
 
 
-def channel_access(spec: TensorSpec, columns: list[int], channels: int, channel_axis: int) -> Access:
-    """Unchecked access to a thread's channels in each of these columns."""
+class StripLayout(NamedTuple):
+    """What is compiled in of a tensor's layout. A stride is None where it changes with the sizes."""
+
+    column_stride: int | None
+    channel_stride: int | None
+    along_channels: int  # the elements of one access
+    along_row: int
+    exact: bool = False  # the strips tile a row, so only the columns beyond a strip's own need masks
+
+
+class WalkKey(NamedTuple):
+    """All that decides a `Walk`. Sizes enter only through the layouts, which take a few values."""
+
+    tile: Tile
+    wgrad: bool
+    depth: Axis
+    height: Axis
+    width: Axis
+    source: StripLayout
+    output: StripLayout
+
+
+def fixed_column_stride(spec: TensorSpec) -> int | None:
+    """Where only channels lie between neighbouring columns, their stride is the same at every size."""
+    sample, _, plane, row, column = spec.live_strides
+    return None if 0 < sample < column or 0 < plane < column or 0 < row < column else column
+
+
+def walk_table(key: WalkKey) -> Walk:
+    from faltung.kernels.depthwise.tables import Terms, Walk
+
+    tile, width, n = key.tile, key.width, key.tile.channels
+    slide, row_links = _slide(key.height, tile.rows)
+    advance, links = tile.strip * width.stride // width.spread, width.links(range(tile.strip))
+    source, where = _strip_access(key.source, {i for _, _, i in links}, n, advance)
+    output, _ = _strip_access(key.output, set(range(tile.strip)), n, tile.strip)
+    columns = [(o * n + c, t * n + c, where[i] + c) for o, t, i in links for c in range(n)]
+    if key.wgrad:
+        row_terms = Terms.of(slide.taps, ((t, i, o) for o, t, i in row_links))
+        column_terms = Terms.of(width.taps * n, ((t, i, o) for o, t, i in columns))
+    else:
+        row_terms = Terms.of(slide.window, ((o, i, t) for o, t, i in row_links))
+        column_terms = Terms.of(tile.strip * n, ((o, i, t) for o, t, i in columns))
+    return Walk(n, tile.strip, advance, key.depth, key.height, slide, source, output, row_terms, column_terms)
+
+
+def _strip_access(
+    layout: StripLayout, columns: set[int], channels: int, advance: int
+) -> tuple[Access, dict[int, int]]:
+    """How to move these columns of a strip, and where each then is in the thread's row."""
+    along_row = layout.along_row
+    starts = sorted({column // along_row * along_row for column in columns})
+    where = {
+        start + i: (n * along_row + i) * channels for n, start in enumerate(starts) for i in range(along_row)
+    }
+    return _access(layout, starts, channels, range(advance if layout.exact else 0)), where
+
+
+def weights_layout(weight: TensorSpec, channels: int) -> StripLayout:
+    per_filter, *others = weight.live_strides
+    along_filters = _vector_width(weight, channels, *others) if per_filter == 1 else 1
+    return StripLayout(others[-1], per_filter, along_filters, 1)
+
+
+def weights_table(layout: StripLayout, taps: range, channels: int) -> Access:
+    """The access to a thread's filters in one kernel row."""
+    return _access(layout, taps, channels, taps)
+
+
+def _access(layout: StripLayout, starts: Sequence[int], channels: int, unchecked: range) -> Access:
     from faltung.kernels.depthwise.tables import Access
 
-    strides = list(spec.live_strides)
-    column_stride = strides[4]
-    channel_stride, strides[channel_axis] = strides[channel_axis], channels
-    width = _vector_width(spec, tuple(strides)) if channel_stride == 1 else 1
-    moves = [(column, channel) for column in columns for channel in range(0, channels, width)]
-    offsets = tuple(column * column_stride + channel * channel_stride for column, channel in moves)
-    return Access(len(moves), width, offsets, tuple(column for column, _ in moves), (False,) * len(moves))
+    column_stride, channel_stride = layout.column_stride, layout.channel_stride
+    moves = [(column, channel) for column in starts for channel in range(0, channels, layout.along_channels)]
+    return Access(
+        count=len(moves),
+        width=layout.along_channels * layout.along_row,
+        offsets=tuple(
+            column * (column_stride or 0) + channel * (channel_stride or 0) for column, channel in moves
+        ),
+        column_steps=tuple(column if column_stride is None else 0 for column, _ in moves),
+        channel_steps=tuple(channel if channel_stride is None else 0 for _, channel in moves),
+        columns=tuple(column for column, _ in moves),
+        checked=tuple(column not in unchecked for column, _ in moves),
+    )
 
 
-def _vector_width(spec: TensorSpec, steps: Ints) -> int:
-    width = WIDEST_WORD // spec.dtype.itemsize if spec.aligned else 1
-    while any(step % width for step in steps):
-        width //= 2
-    return width
+def _vector_width(spec: TensorSpec, *steps: int) -> int:
+    return math.gcd(WIDEST_WORD // spec.dtype.itemsize, *steps) if spec.aligned else 1
 
 
+@functools.lru_cache(maxsize=1024)
+def _axes(kernel: Ints, stride: Ints, dilation: Ints, padding: Ints, backward: bool) -> tuple[Axis, ...]:
+    from faltung.kernels.depthwise.tables import Axis
+
+    return tuple(
+        Axis(k, 1, d, (k - 1) * d - p, s) if backward else Axis(k, s, d, p, 1)
+        for k, s, d, p in zip(kernel, stride, dilation, padding, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def _slide(axis: Axis, rows: int) -> tuple[Slide, list[Triple]]:
     """The slide, and (slot of the window, tap, input row) for each product of one step."""
     from faltung.kernels.depthwise.tables import Slide

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -14,7 +13,7 @@ from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
 from faltung.algorithms.shared.staging import Staged, staging_bytes
 from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.launch.kernel import triton_unavailable
-from faltung.problem import ROLES, Problem
+from faltung.problem import ROLES, Problem, changed
 
 
 def _require_support(problem: Problem) -> None:
@@ -28,18 +27,23 @@ def _kernel_problem(problem: Problem, config: Config) -> Problem:
     """What the kernel itself computes. `Staged` does the rest."""
     staged = with_copies(problem, config.copies)
     sums_y = not problem.transposed and staged.y.shape == problem.y.shape
-    return staged if sums_y else replace(staged, bias_grad=False)
+    return staged if sums_y or not staged.bias_grad else changed(staged, bias_grad=False)
 
 
-def _describe(problem: Problem, config: Config) -> Candidate:
-    inner = _kernel_problem(problem, config)
+def _staging_bytes(problem: Problem, inner: Problem, config: Config) -> int:
+    if inner is problem:
+        return 0
     # A named copy counts even where the operand is fit as it is, so that alignment can't change the need.
     copied = {
-        role: replace(problem.spec(role), aligned=False)
+        role: changed(problem.spec(role), aligned=False)
         for role in ROLES[problem.kind]
         if role in config.copies
     }
-    workspace = staging_bytes(problem.with_specs(copied), inner, partial_sums=config.split > 0)
+    return staging_bytes(problem.with_specs(copied), inner, partial_sums=config.split > 0)
+
+
+def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
+    workspace = _staging_bytes(problem, inner, config)
     attributes = {"deterministic", "direct"}
     if problem.kind == "wgrad":
         workspace += wgrad.Tiling(collapsed(inner), config).workspace
@@ -59,21 +63,26 @@ class ImplicitGemm:
     def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
         _require_support(problem)
         for config in tiles.ranked(problem):
-            yield _describe(problem, config)
+            yield _describe(problem, _kernel_problem(problem, config), config)
 
     def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
         _require_support(problem)
         config = Config.parse(candidate_id)
         if problem.groups % config.pack:
             raise Unsupported(f"{problem.groups} groups don't divide into packs of {config.pack}")
-        (wgrad if problem.kind == "wgrad" else convolve).check(problem, config)
-        return _describe(problem, config)
+        inner = _kernel_problem(problem, config)
+        (wgrad if problem.kind == "wgrad" else convolve).check(inner, config)
+        return _describe(problem, inner, config)
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         config = Config.parse(candidate.id)
         inner = _kernel_problem(problem, config)
         runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
-        return runner if inner == problem else Staged(problem, runner, partial_sums=config.split > 0)
+        return (
+            runner
+            if inner is problem or inner == problem
+            else Staged(problem, runner, partial_sums=config.split > 0)
+        )
 
 
 ALGORITHM = ImplicitGemm()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ class Config:
     resident: int = 0  # about this many programs keep their weights in shared memory; 0 for one a tile
     copies: str = ""  # the tensors that the kernel sees as copies, in the layout that suits it
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         parts = [f"{NAME}:{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}"]
         parts += [f"band{self.band}"] * (self.band > 1) + [f"pack{self.pack}"] * (self.pack > 1)
@@ -39,6 +40,7 @@ class Config:
         return "-".join(parts)
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def parse(cls, candidate_id: str) -> Config:
         match = _ID.fullmatch(candidate_id)
         if not match:

@@ -22,17 +22,21 @@ from faltung.algorithms.implicit_gemm.layout import (
 from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import (
+    ONE,
     Const,
+    Hinted,
     Multiple,
     Pointer,
     Scalar,
     divisor,
     hinted,
-    hinted_strides,
+    hinted_together,
+    is_short_sequence,
     needs_wide_offsets,
+    vector_strides,
 )
 from faltung.launch.kernel import Launch
-from faltung.problem import Problem, TensorSpec
+from faltung.problem import Problem, TensorSpec, joint_stride
 
 MOST_RESIDENT_STEPS = 9
 
@@ -96,15 +100,18 @@ class Tiling:
     def __init__(self, problem: Problem, config: Config) -> None:
         self.walks = walks_of(problem)
         self.walks[-1] = banded(self.walks[-1], config.band)
-        self.source_channels, self.target_channels = (width * config.pack for width in group_widths(problem))
-        self.taps = math.prod(walk.taps for walk in self.walks)
+        source_width, target_width = group_widths(problem)
+        self.source_channels, self.target_channels = source_width * config.pack, target_width * config.pack
+        self.rows, self.taps, self.phases = problem.batch, 1, 1
+        for walk in self.walks:
+            self.rows *= walk.rows
+            self.taps *= walk.taps
+            self.phases *= walk.phases
         self.pitch = channel_pitch(problem.first, self.source_channels, self.taps, config.depth)
         self.steps = ceil_div(self.taps * self.pitch, config.depth)
-        self.rows = problem.batch * math.prod(walk.rows for walk in self.walks)
         self.row_tiles = ceil_div(self.rows, config.rows)
         self.column_tiles = ceil_div(self.target_channels, config.columns // config.band)
         self.packs = problem.groups // config.pack
-        self.phases = math.prod(walk.phases for walk in self.walks)
         weight_tiles = self.column_tiles * self.packs * self.phases
         self.row_programs = self.row_tiles
         if config.resident:
@@ -113,7 +120,8 @@ class Tiling:
 
 
 def check(problem: Problem, config: Config) -> None:
-    problem = collapsed(problem)
+    if config.band > 1 or config.resident:
+        problem = collapsed(problem)
     if config.split or config.columns % config.band:
         raise Unsupported("only the weight gradient has splits, or bands that don't divide the tile")
     if config.band > 1 and not can_band(walks_of(problem)[-1]):
@@ -127,11 +135,15 @@ def check(problem: Problem, config: Config) -> None:
 
 
 def _axis_arguments(
-    problem: Problem, walks: list[Walk], fields: list[Any], source_run: int
+    problem: Problem,
+    walks: list[Walk],
+    fields: tuple[Any, ...],
+    source_strides: tuple[Hinted, ...],
+    source_run: int,
 ) -> dict[str, Any]:
     from faltung.kernels.implicit_gemm.convolve import Axis, Phases
 
-    source, dtype = problem.first, problem.w.dtype
+    source, target, kernel, dtype = problem.first, problem.result, problem.kernel, problem.w.dtype
     weight_origin, tap_strides = weight_walk(problem, problem.w.live_strides[2:])
     axes, phases = [], []
     for i, (walk, tap_stride) in enumerate(zip(walks, tap_strides, strict=True)):
@@ -143,71 +155,93 @@ def _axis_arguments(
             phase = Phases(Const(walk.phases), Const(common), Const(inverse), skew, hinted(tap_stride, dtype))
             tap_stride *= -period
         elif problem.kind == "dgrad":
-            weight_origin += (problem.kernel[i] - 1) * tap_stride
+            weight_origin += (kernel[i] - 1) * tap_stride
             tap_stride = -tap_stride
-        phases.append(phase)
+        phases.append(phase or Phases(ONE, ONE, ONE, ONE, ONE))
         axes.append(
             Axis(
                 rows=divisor(walk.rows // source_run if i == len(walks) - 1 else walk.rows),
                 taps=divisor(walk.taps),
                 fewer_taps=divisor(max(walk.taps - 1, 1)) if phase else None,
-                kernel=problem.kernel[i],
+                kernel=kernel[i],
                 origin=walk.origin,
                 step=unit_or_any(walk.step) if source_run > 1 else walk.step,
                 dilation=unit_or_any(walk.dilation),
                 spacing=divisor(walk.dilation) if walk.dilation > 1 else None,
                 field=fields[i],
                 source_size=source.shape[2 + i],
-                source_stride=hinted(source.live_strides[2 + i], source.dtype),
-                target_size=problem.result.shape[2 + i],
+                source_stride=source_strides[2 + i],
+                target_size=target.shape[2 + i],
                 tap_stride=hinted(tap_stride, dtype),
                 pointwise=walk.pointwise,
             )
         )
     return {
         "axes": tuple(axes),
-        "phases": tuple(phase or Phases(*[Const(1)] * 5) for phase in phases),
+        "phases": tuple(phases),
         "weight_origin": hinted(weight_origin, dtype),
     }
 
 
-def _target_run(problem: Problem, walks: list[Walk], band: int) -> int:
-    """0 unless rows follow the target's own order, so that its spatial axes can be addressed as one."""
-    target = problem.result
-    written = [target, *(step.tensor for step in problem.epilogue.sums)]
-    flat = (
-        all(walk.phases == 1 for walk in walks)
-        and (band == 1 or (walks[-1].dilation == 1 and target.shape[-1] % band == 0))
-        and all(merged_stride(spec, 0, problem.rank) is not None for spec in written)
-    )
-    if not flat or not positions_adjacent(target):
-        return int(flat)
-    return math.gcd(math.prod(target.shape[2:]), target.vector_length)
+def _line_stride(spec: TensorSpec) -> int | None:
+    """From one line along the last axis to the next, over all samples."""
+    shape, strides = spec.shape, spec.strides
+    return joint_stride(zip((shape[0], *shape[2:-1]), (strides[0], *strides[2:-1]), strict=True))
 
 
-def _flat_strides(spec: TensorSpec) -> tuple[Any, ...]:
-    return (*hinted_strides(spec)[:2], hinted(merged_stride(spec, 0, len(spec.shape)) or 0, spec.dtype))
+class Store:
+    """How the kernel addresses the target. Where rows follow its order, one division finds each position.
+
+    It then counts through blocks: samples, or the lines that a band may overhang if channels are adjacent.
+    """
+
+    def __init__(self, problem: Problem, tiling: Tiling, band: int, in_vectors: bool) -> None:
+        target, last = problem.result, tiling.walks[-1]
+        self.positions_adjacent = positions_adjacent(target)
+        self._by_lines = band > 1 and not self.positions_adjacent
+        self.block = last.rows * band if self._by_lines else math.prod(target.shape[2:])
+        self.pixels = tiling.rows * band
+        fits_band = self._by_lines or (in_vectors and target.shape[-1] % band == 0)
+        is_flat = tiling.phases == 1 and (band == 1 or (last.dilation == 1 and fits_band))
+        joined = _line_stride if self._by_lines else merged_stride
+        written = [target, *[step.tensor for step in problem.epilogue.sums]]
+        self.run = int(is_flat and None not in map(joined, written))  # 0 unless it is flat
+        if self.run and self.positions_adjacent and in_vectors:
+            self.run = math.gcd(self.block, target.vector_length)
+
+    def strides(self, spec: TensorSpec) -> tuple[Hinted, ...]:
+        if not self.run:
+            return vector_strides(spec)
+        live = spec.live_strides
+        if self._by_lines:
+            strides = (_line_stride(spec) or 0, live[1], live[-1])
+        else:
+            strides = (live[0], live[1], merged_stride(spec) or 0)
+        return hinted_together(strides, spec.vector_length if live[1] == 1 else self.run)
 
 
-def _launch(problem: Problem, config: Config) -> Launch:
+def _launch(problem: Problem, config: Config, stores_vectors: bool) -> Launch:
     from faltung.kernels.implicit_gemm.convolve import Channels, Form, Layout, convolve
 
     source, w, target, epilogue = problem.first, problem.w, problem.result, problem.epilogue
     tiling = Tiling(problem, config)
     walks, last = tiling.walks, tiling.walks[-1]
-    in_runs = positions_adjacent(source) and last.pointwise and last.step == source.strides[-1] == 1
+    along_source = positions_adjacent(source)
+    in_runs = along_source and last.pointwise and last.step == source.strides[-1] == 1
     source_run = math.gcd(last.rows, source.vector_length) if in_runs else 1
-    target_run = _target_run(problem, walks, config.band)
+    store = Store(problem, tiling, config.band, stores_vectors)
+    source_strides, target_strides = vector_strides(source, source_run), store.strides(target)
     channel_run = (
         math.gcd(tiling.pitch, source.vector_length) if tiling.pitch % config.depth else config.depth
     )
-    weight_strides = w.live_strides[1::-1] if problem.kind == "forward" else w.live_strides[:2]
+    live = w.live_strides
+    weight_strides = live[1::-1] if problem.kind == "forward" else live[:2]
 
-    def side(spec: TensorSpec, weight_stride: int, span: int) -> Any:
+    def side(spec: TensorSpec, stride: Hinted, weight_stride: int, span: int) -> Any:
         width = spec.shape[1] // problem.groups
         return Channels(
             size=hinted(width * config.pack, spec.dtype),
-            stride=hinted(spec.live_strides[1], spec.dtype),
+            stride=stride,
             weight_stride=hinted(weight_stride, w.dtype),
             per_group=Const(width) if config.pack > 1 else None,
             group_run=Const(math.gcd(width, span)) if config.pack > 1 else None,
@@ -222,19 +256,17 @@ def _launch(problem: Problem, config: Config) -> Launch:
         resident_steps=tiling.steps if config.resident else 0,
         channel_run=channel_run,
         source_run=source_run,
-        target_run=target_run,
-        source_row_axis=int(positions_adjacent(source)),
-        target_row_axis=int(positions_adjacent(target)),
+        target_run=store.run,
+        source_row_axis=int(along_source),
+        target_row_axis=int(store.positions_adjacent),
         weight_depth_axis=int((weight_strides[0] or math.inf) <= (weight_strides[1] or math.inf)),
         columns_are_filters=problem.kind == "forward" or config.pack == 1,
         tf32=problem.tf32,
         wide=tiling.rows * config.band >= 2**30
-        or needs_wide_offsets(source, w, target, *(step.tensor for step in epilogue.sums)),
+        or needs_wide_offsets(source, w, target, *[step.tensor for step in epilogue.sums]),
     )
-    fields, guards = pack_fields([None if walk.pointwise else walk.taps for walk in walks])
-    plane = math.prod(target.shape[2:])
-    strides_of = _flat_strides if target_run else hinted_strides
-    pack_stride = config.pack * problem.group_filters * w.live_strides[0] if tiling.packs > 1 else 0
+    fields, guards = pack_fields(tuple([None if walk.pointwise else walk.taps for walk in walks]))
+    pack_stride = config.pack * problem.group_filters * live[0] if tiling.packs > 1 else 0
     zero_point = Scalar(torch.int32)
     arguments = {
         "source": Pointer.to(source),
@@ -243,10 +275,10 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "source_zero": zero_point if epilogue.input_zero_point else None,
         "weight_zero": zero_point if epilogue.weight_zero_point == "tensor" else None,
         "weight_zeros": Pointer(torch.int32, False) if epilogue.weight_zero_point == "channel" else None,
-        "epilogue": epilogue_argument(epilogue, strides_of),
-        "source_channels": side(source, weight_strides[0], channel_run),
-        "target_channels": side(target, weight_strides[1], config.columns // config.band),
-        "target_strides": strides_of(target),
+        "epilogue": epilogue_argument(epilogue, store.strides),
+        "source_channels": side(source, source_strides[1], weight_strides[0], channel_run),
+        "target_channels": side(target, target_strides[1], weight_strides[1], config.columns // config.band),
+        "target_strides": target_strides,
         "pack_stride": hinted(pack_stride, w.dtype),
         "column_tiles": divisor(tiling.column_tiles),
         "packs": divisor(tiling.packs),
@@ -254,14 +286,14 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "row_programs": tiling.row_programs,
         "layout": Layout(
             rows=Multiple(tiling.rows, source_run),
-            sample_stride=hinted(source.live_strides[0], source.dtype),
+            sample_stride=source_strides[0],
             guards=guards,
             channel_runs=divisor(tiling.pitch // channel_run),
-            plane_runs=divisor(plane // target_run) if target_run else None,
-            target_pixels=Multiple(problem.batch * plane, target_run) if target_run else None,
+            plane_runs=divisor(store.block // store.run) if store.run else None,
+            target_pixels=Multiple(store.pixels, store.run) if store.run else None,
         ),
         "form": Form(*map(Const, form)),
-        **_axis_arguments(problem, walks, fields, source_run),
+        **_axis_arguments(problem, walks, fields, source_strides, source_run),
     }
     grid = (tiling.programs,)
     return Launch(convolve, grid, problem.device, arguments, num_warps=config.warps, num_stages=config.stages)
@@ -270,7 +302,7 @@ def _launch(problem: Problem, config: Config) -> Launch:
 class Convolve(Runner):
     def __init__(self, problem: Problem, config: Config) -> None:
         super().__init__(problem)
-        self._launch = _launch(collapsed(problem), config)
+        self._launch = _launch(collapsed(problem), config, not is_short_sequence(problem.result))
         self._epilogue_values = epilogue_values(problem.epilogue)
         names = ("input_zero_point", "weight_zero_point")
         self._zero_points = [name for name in names if getattr(problem.epilogue, name)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 from faltung.integers import power_of_two_from
@@ -10,7 +10,8 @@ from faltung.integers import power_of_two_from
 WANTED_BITS = 0b11
 
 
-def pack_fields(counts: Sequence[int | None]) -> tuple[list[Any], int]:
+@functools.lru_cache(maxsize=1024)
+def pack_fields(counts: tuple[int | None, ...]) -> tuple[tuple[Any, ...], int]:
     """A field for each axis with `count` indices (None for an unchecked one), and the bits to test."""
     from faltung.kernels.implicit_gemm.fields import Field
 
@@ -22,4 +23,4 @@ def pack_fields(counts: Sequence[int | None]) -> tuple[list[Any], int]:
         if count:
             guards |= limit * (low + high)
             place = high * 2 * limit
-    return fields, guards
+    return tuple(fields), guards

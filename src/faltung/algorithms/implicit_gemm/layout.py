@@ -2,79 +2,76 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import replace
-
 from faltung.integers import round_up
-from faltung.launch.arguments import Const
-from faltung.problem import ROLES, Ints, Problem, Role, SumStep, TensorSpec, dense_strides, joint_stride
+from faltung.launch.arguments import ONE, Const
+from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, changed, dense_strides, joint_stride
 
 
 def unit_or_any(value: int) -> Const | int:
-    return Const(1) if value == 1 else value
+    return ONE if value == 1 else value
 
 
 def positions_adjacent(spec: TensorSpec) -> bool:
     """Whether neighbouring positions lie closer in memory than neighbouring channels."""
-    channel, *spatial = (stride or math.inf for stride in spec.live_strides[1:])
-    return min(spatial) < channel
+    strides = spec.live_strides
+    if strides[1] == 1:
+        return False
+    nearest = 1 if 1 in strides[2:] else min(filter(None, strides[2:]), default=0)
+    return nearest > 0 and not 0 < strides[1] <= nearest
 
 
 def reads_inside(problem: Problem, axis: int) -> bool:
     """Whether an axis has one tap, which starts at x's first element and never leaves x."""
-    return problem.kernel[axis] == 1 and problem.padding[axis] == 0 and problem.padding_after[axis] <= 0
+    if problem.w.shape[2 + axis] != 1 or problem.padding[axis]:
+        return False
+    return (problem.y.shape[2 + axis] - 1) * problem.stride[axis] < problem.x.shape[2 + axis]
 
 
-def merged_stride(spec: TensorSpec, start: int, stop: int) -> int | None:
-    """The stride of spatial axes start to stop taken as one, or None where they can't be."""
-    return joint_stride(zip(spec.shape[2:][start:stop], spec.strides[2:][start:stop], strict=True))
+def merged_stride(spec: TensorSpec) -> int | None:
+    """The stride of the spatial axes taken as one, or None where they can't be."""
+    return joint_stride(zip(spec.shape[2:], spec.strides[2:], strict=True))
 
 
 def collapsed(problem: Problem) -> Problem:
     """The same problem with as few spatial axes as its memory allows, since each axis costs divisions."""
-    for axis in reversed(range(problem.rank - 1)):
-        problem = _merge_with_next(problem, axis) or problem
+    if 1 in problem.kernel:
+        for axis in range(problem.rank - 2, -1, -1):
+            problem = _merge_with_next(problem, axis) or problem
     return problem
 
 
+def _copied_size(problem: Problem, axis: int) -> int:
+    """The size of an axis on which each position of y reads that of x and no other, else 0."""
+    size = problem.x.shape[2 + axis]
+    return size if size == problem.y.shape[2 + axis] and reads_inside(problem, axis) else 0
+
+
+def _merged(spec: TensorSpec, axis: int) -> TensorSpec | None:
+    shape, strides, at = spec.shape, spec.strides, 2 + axis
+    stride = joint_stride(((shape[at], strides[at]), (shape[at + 1], strides[at + 1])))
+    if stride is None:
+        return None
+    shape = (*shape[:at], shape[at] * shape[at + 1], *shape[at + 2 :])
+    return TensorSpec(shape, (*strides[:at], stride, *strides[at + 2 :]), spec.dtype, spec.aligned)
+
+
 def _merge_with_next(problem: Problem, axis: int) -> Problem | None:
-    def is_copied(i: int) -> bool:
-        same_size = problem.x.shape[2 + i] == problem.y.shape[2 + i]
-        return reads_inside(problem, i) and same_size and (problem.stride[i] == 1 or is_unit(i))
-
-    def is_unit(i: int) -> bool:
-        return problem.x.shape[2 + i] == problem.y.shape[2 + i] == 1 and reads_inside(problem, i)
-
-    specs = [problem.x, problem.w, problem.y, *(step.tensor for step in problem.epilogue.sums)]
-    if not (is_unit(axis) or is_unit(axis + 1) or (is_copied(axis) and is_copied(axis + 1))):
+    outer, inner = _copied_size(problem, axis), _copied_size(problem, axis + 1)
+    if not (outer == 1 or inner == 1 or (outer and inner)):
         return None
-    if any(merged_stride(spec, axis, axis + 2) is None for spec in specs):
+    x, w, y = _merged(problem.x, axis), _merged(problem.w, axis), _merged(problem.y, axis)
+    if not (x and w and y) or not all(_merged(step.tensor, axis) for step in problem.epilogue.sums):
         return None
-    dropped = axis + 1 if is_unit(axis + 1) else axis
-
-    def without(values: Ints) -> Ints:
-        return values[:dropped] + values[dropped + 1 :]
-
-    def merge(spec: TensorSpec) -> TensorSpec:
-        at = 2 + axis
-        return replace(
-            spec,
-            shape=(*spec.shape[:at], spec.shape[at] * spec.shape[at + 1], *spec.shape[at + 2 :]),
-            strides=(*spec.strides[:at], merged_stride(spec, axis, axis + 2) or 0, *spec.strides[at + 2 :]),
-        )
-
-    steps = (
-        replace(s, tensor=merge(s.tensor)) if isinstance(s, SumStep) else s for s in problem.epilogue.steps
-    )
-    return replace(
+    dropped = axis + 1 if inner == 1 else axis
+    return changed(
         problem,
-        x=merge(problem.x),
-        w=merge(problem.w),
-        y=merge(problem.y),
-        stride=without(problem.stride),
-        padding=without(problem.padding),
-        dilation=without(problem.dilation),
-        epilogue=replace(problem.epilogue, steps=tuple(steps)),
+        x=x,
+        w=w,
+        y=y,
+        stride=problem.stride[:dropped] + problem.stride[dropped + 1 :],
+        padding=problem.padding[:dropped] + problem.padding[dropped + 1 :],
+        dilation=problem.dilation[:dropped] + problem.dilation[dropped + 1 :],
+        epilogue=problem.epilogue.with_sums(lambda spec: _merged(spec, axis) or spec),
     )
 
 
@@ -88,6 +85,8 @@ def weight_walk(problem: Problem, strides: Ints) -> tuple[int, Ints]:
 
 def with_copies(problem: Problem, copies: str) -> Problem:
     """The problem on copies of the named tensors that the kernel can move in whole vectors."""
+    if not copies:
+        return problem
     epilogue = problem.epilogue
     may_pad = problem.groups == 1 and not (epilogue.input_zero_point or epilogue.weight_zero_point)
     counts = {"x": problem.x.shape[1], "y": problem.y.shape[1]}
@@ -109,5 +108,5 @@ def with_copies(problem: Problem, copies: str) -> Problem:
     if "w" in specs and problem.kind == "dgrad":  # tensor cores want the summed channels innermost
         filters, channels, *kernel = shapes["w"]
         channel_stride, filter_stride, *rest = dense_strides((channels, filters, *kernel), channels_last=True)
-        specs["w"] = replace(specs["w"], strides=(filter_stride, channel_stride, *rest))
+        specs["w"] = changed(specs["w"], strides=(filter_stride, channel_stride, *rest))
     return problem.with_specs(specs)

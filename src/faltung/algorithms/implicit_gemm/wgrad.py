@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -27,23 +29,40 @@ from faltung.algorithms.shared.partial_sums import (
     sum_splits_launch,
 )
 from faltung.devices import allocator
-from faltung.integers import ceil_div, power_of_two_from, round_up
-from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted, needs_wide_offsets
+from faltung.integers import ceil_div, power_of_two_from
+from faltung.launch.arguments import (
+    Const,
+    Hinted,
+    Multiple,
+    Pointer,
+    divisor,
+    hinted,
+    needs_wide_offsets,
+    vector_strides,
+)
 from faltung.launch.kernel import Launch
 from faltung.problem import Ints, Problem, TensorSpec
+
+
+@functools.lru_cache(maxsize=256)
+def _boxes(steps: Ints, bits: int) -> tuple[list[Ints], list[Ints], list[float]]:
+    """Each way to share the bits out, the same by axis, and a discount for being long in memory."""
+    # A box is flat along a very long stride, which keeps its bounds checks within one word.
+    inner_shares = itertools.product(*(range(bits + 1 if step <= 32 else 1) for step in steps))
+    boxes = [(bits - sum(inner), *inner) for inner in inner_shares if sum(inner) <= bits]
+    return boxes, list(zip(*boxes, strict=True)), [1 - 0.01 * box[-1] - 0.001 * box[-2] for box in boxes]
 
 
 @functools.lru_cache(maxsize=1024)
 def box_bits(positions: Ints, steps: Ints, bits: int) -> Ints:
     """The box of 2**bits positions that overhangs least, leaning to boxes that are long in memory."""
-
-    def cost(shares: Ints) -> float:
-        covered = math.prod(round_up(size, 1 << share) for size, share in zip(positions, shares, strict=True))
-        return covered * (1 - 0.01 * shares[-1] - 0.001 * shares[-2])
-
-    # A box is flat along a very long stride, which keeps its bounds checks within one word.
-    inner_shares = itertools.product(*(range(bits + 1 if step <= 32 else 1) for step in steps))
-    return min(((bits - sum(inner), *inner) for inner in inner_shares if sum(inner) <= bits), key=cost)
+    boxes, by_axis, discounts = _boxes(steps, bits)
+    covered: Iterator[int] = itertools.repeat(1)
+    for size, shares in zip(positions, by_axis, strict=True):
+        rounded = [-(-size >> share) << share for share in range(bits + 1)]
+        covered = map(operator.mul, covered, map(rounded.__getitem__, shares))
+    costs = list(map(operator.mul, covered, discounts))
+    return boxes[costs.index(min(costs))]
 
 
 def can_shift(problem: Problem) -> bool:
@@ -82,13 +101,20 @@ class Tiling:
         self.column_tiles = ceil_div(self.filters, self.width)
         self.packs = problem.groups // config.pack
         self.tiles = self.row_tiles * self.column_tiles * self.packs
-        self.boxes_per_split = ceil_div(self.boxes, max(1, config.split // self.tiles))
+        self.most_splits = max(1, config.split // self.tiles)
+        self.boxes_per_split = ceil_div(self.boxes, self.most_splits)
         self.splits = ceil_div(self.boxes, self.boxes_per_split)
         self.split_floats = split_floats(problem)
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
 
-def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict[str, Any]:
+def _axis_arguments(
+    problem: Problem,
+    tiling: Tiling,
+    x_strides: tuple[Hinted, ...],
+    y_strides: tuple[Hinted, ...],
+    tap_strides: Ints,
+) -> dict[str, Any]:
     from faltung.kernels.implicit_gemm.wgrad import Axis
 
     x, y, axes = problem.x, problem.y, []
@@ -96,7 +122,7 @@ def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict
     spans = (
         ((run << bits) - 1) * step + 1 for run, bits, step in zip(runs, tiling.box_bits, steps, strict=True)
     )
-    fields, guards = pack_fields(list(spans))
+    fields, guards = pack_fields(tuple(spans))
     for i, at in enumerate((0, *range(2, 2 + problem.rank))):
         spatial = i - 1
         axes.append(
@@ -111,9 +137,9 @@ def _axis_arguments(problem: Problem, tiling: Tiling, tap_strides: Ints) -> dict
                 dilation=problem.dilation[spatial] if i else 1,
                 positions=tiling.positions[i],
                 x_size=x.shape[at],
-                x_stride=hinted(x.live_strides[at], x.dtype),
+                x_stride=x_strides[at],
                 y_size=y.shape[at],
-                y_stride=hinted(y.live_strides[at], y.dtype),
+                y_stride=y_strides[at],
                 tap_stride=hinted(tap_strides[spatial] if i else 0, torch.float32),
                 pointwise=i == 0 or reads_inside(problem, spatial),
             )
@@ -126,24 +152,26 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
     from faltung.kernels.implicit_gemm.wgrad import Channels, weight_gradient
 
     x, y, is_split = problem.x, problem.y, tiling.splits > 1
+    x_in_runs = problem.stride[-1] == 1 and reads_inside(problem, problem.rank - 1)
+    x_strides = vector_strides(x, tiling.pixel_run if x_in_runs else 1)
+    y_strides, result_strides = vector_strides(y, tiling.pixel_run), result.live_strides
 
-    def side(spec: TensorSpec, count: int, result_stride: int) -> Any:
+    def side(spec: TensorSpec, stride: Hinted, count: int, result_stride: int) -> Any:
         per_group = Const(count // config.pack) if config.pack > 1 else None
-        stride = hinted(spec.live_strides[1], spec.dtype)
         return Channels(hinted(count, spec.dtype), stride, hinted(result_stride, result.dtype), per_group)
 
-    origin, tap_strides = weight_walk(problem, result.live_strides[2:])
+    origin, tap_strides = weight_walk(problem, result_strides[2:])
     channel_run = math.gcd(tiling.channels, x.vector_length)
     chain = LONGEST_SUM // config.depth
-    partial_sums = TensorSpec.dense((tiling.splits, tiling.split_floats), torch.float32)
+    partial_sums = TensorSpec((tiling.splits * tiling.split_floats,), (1,), torch.float32)
     arguments = {
         "x": Pointer.to(x),
         "y": Pointer.to(y),
         "result": Pointer.to(result),
         "bias_result": Pointer(result.dtype, aligned=False) if problem.bias_grad else None,
-        **_axis_arguments(problem, tiling, tap_strides),
-        "channels": side(x, tiling.channels, result.live_strides[1]),
-        "filters": side(y, tiling.filters, result.live_strides[0]),
+        **_axis_arguments(problem, tiling, x_strides, y_strides, tap_strides),
+        "channels": side(x, x_strides[1], tiling.channels, result_strides[1]),
+        "filters": side(y, y_strides[1], tiling.filters, result_strides[0]),
         "channel_runs": divisor(tiling.channels // channel_run),
         "row_runs": math.prod(tiling.taps) * tiling.channels // channel_run,
         "row_tiles": divisor(tiling.row_tiles),
@@ -182,7 +210,9 @@ class WeightGradient(Runner):
         tiling = Tiling(problem, config)
         partial = partial_weights(problem)
         self._multiply = _multiply(problem, config, tiling, partial if tiling.splits > 1 else problem.w)
-        self._sum_splits = sum_splits_launch(problem, tiling.splits) if tiling.splits > 1 else None
+        self._sum_splits = (
+            sum_splits_launch(problem, tiling.splits, tiling.most_splits) if tiling.splits > 1 else None
+        )
         self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:

@@ -50,7 +50,7 @@ class _Stage(NamedTuple):
             "source": Pointer.to(source),
             "sums": sums,
             "strides": rows.strides(source),
-            "rows": hinted(rows.count, source.dtype),
+            "rows": rows.hinted(rows.count),
             "channels": hinted(source.shape[1], source.dtype),
             "channel_tiles": divisor(self.channel_tiles),
             "steps": ceil_div(self.total_steps, self.parts),

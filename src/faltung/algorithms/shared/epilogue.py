@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from faltung.algorithms.base import Extras
-from faltung.launch.arguments import Const, Pointer, Scalar, hinted_strides
+from faltung.launch.arguments import Const, Pointer, Scalar
 from faltung.problem import Epilogue, SumStep, TensorSpec
 
 
 def epilogue_argument(
-    epilogue: Epilogue, strides_of: Callable[[TensorSpec], tuple[Any, ...]] = hinted_strides
+    epilogue: Epilogue, strides_of: Callable[[TensorSpec], tuple[Any, ...]]
 ) -> tuple[Any, ...]:
     """`strides_of` gives a summed tensor a stride for each coordinate that the kernel passes to `finish`."""
     from faltung.kernels.shared.epilogue import EpilogueArgument

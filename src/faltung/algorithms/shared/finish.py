@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -12,7 +10,7 @@ from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_
 from faltung.algorithms.shared.finish_pass import make_pass, pass_workspace
 from faltung.devices import allocator
 from faltung.dtypes import HALVES
-from faltung.problem import ROLES, Epilogue, Problem, TensorSpec
+from faltung.problem import NO_EPILOGUE, ROLES, Epilogue, Problem, TensorSpec, changed
 
 
 def raw_problem(problem: Problem) -> Problem:
@@ -24,23 +22,25 @@ def raw_problem(problem: Problem) -> Problem:
     zero_points = Epilogue(
         input_zero_point=epilogue.input_zero_point, weight_zero_point=epilogue.weight_zero_point
     )
-    return replace(problem, epilogue=zero_points, bias_grad=False).with_specs(
+    return changed(problem, epilogue=zero_points, bias_grad=False).with_specs(
         {ROLES[problem.kind][2]: result}
     )
 
 
 def _remaining(problem: Problem, inner: Problem) -> Epilogue:
     """What is left of the epilogue after `inner`, which applies either all of it or only zero points."""
-    if inner.epilogue == problem.epilogue:
-        return Epilogue()
-    return replace(problem.epilogue, input_zero_point=False, weight_zero_point=None)
+    if inner.epilogue is problem.epilogue or inner.epilogue == problem.epilogue:
+        return NO_EPILOGUE
+    return changed(problem.epilogue, input_zero_point=False, weight_zero_point=None)
 
 
 def finish_workspace(problem: Problem, partial_sums: bool = True, inner: Problem | None = None) -> int:
     """What `Finished` needs beside its inner runner, whose problem is the raw one unless given."""
     inner = inner or raw_problem(problem)
     need = 0 if inner.result == problem.result else inner.result.nbytes
-    need += pass_workspace(inner.result, problem.result, _remaining(problem, inner), problem.device)
+    epilogue = _remaining(problem, inner)
+    if not epilogue.is_empty or need:
+        need += pass_workspace(inner.result, problem.result, epilogue, problem.device)
     if problem.bias_grad and not inner.bias_grad:
         need += bias_gradient_workspace(problem.output_gradient, problem.device, partial_sums)
     return need
@@ -48,7 +48,7 @@ def finish_workspace(problem: Problem, partial_sums: bool = True, inner: Problem
 
 def finish_attributes(problem: Problem) -> frozenset[str]:
     narrow = problem.dtype in HALVES
-    computes = problem.epilogue != Epilogue() or problem.result.dtype != problem.dtype
+    computes = not problem.epilogue.is_empty or problem.result.dtype != problem.dtype
     return frozenset({"rounds_twice"} if narrow and computes else ())
 
 
@@ -64,11 +64,11 @@ class Finished(Runner):
             None if raw == problem.result else allocator(raw.shape, raw.strides, raw.dtype, device)
         )
         self._pass = self._bias_gradient = None
-        if self._allocate_raw or epilogue != Epilogue():
+        if self._allocate_raw or not epilogue.is_empty:
             self._pass = make_pass(raw, problem.result, epilogue, device)
         if problem.bias_grad and not inner.bias_grad:
             self._bias_gradient = BiasGradient(problem.output_gradient, device, partial_sums)
-        self._hides_extras = epilogue != Epilogue() or self._bias_gradient is not None
+        self._hides_extras = not epilogue.is_empty or self._bias_gradient is not None
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         raw = self._allocate_raw() if self._allocate_raw else result

@@ -6,6 +6,7 @@ cropped. A larger target is filled with zeros, and takes no epilogue.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -18,7 +19,7 @@ from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_value
 from faltung.algorithms.shared.finish_tiles import Rows, runs_kernels, slice_elements, slices
 from faltung.dtypes import TRITON_TYPES
 from faltung.integers import ceil_div, power_of_two_from
-from faltung.launch.arguments import Const, Pointer, divisor, hinted, needs_wide_offsets
+from faltung.launch.arguments import Const, Pointer, divisor, hinted, is_short_sequence, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Device, Epilogue, SumStep, TensorSpec
 
@@ -26,58 +27,74 @@ TILE = 4096  # elements of one program
 
 
 def _only_copies(source: TensorSpec, target: TensorSpec, epilogue: Epilogue) -> bool:
-    return epilogue == Epilogue() and source.dtype == target.dtype
+    return epilogue.is_empty and source.dtype == target.dtype
+
+
+def _suits_flat(specs: list[TensorSpec]) -> bool:
+    """Tiles load a channel's bias once for many rows, but only rows of whole vectors suit them."""
+    source, target, *_ = specs
+    if any((spec.shape, spec.live_strides) != (target.shape, target.live_strides) for spec in specs):
+        return False
+    if target.is_channels_last:
+        return target.shape[1] % source.vector_length != 0
+    return target.is_channels_first
+
+
+@functools.lru_cache(maxsize=256)
+def _kernel_call(
+    source: TensorSpec, target: TensorSpec, epilogue: Epilogue
+) -> tuple[Any, int, dict[str, Any], int]:
+    """The kernel, its programs, arguments and warps. Weights repeat across sizes, data across layers."""
+    from faltung.kernels.shared.finish_pass import copy_tiles, finish_flat
+
+    specs = [source, target, *[step.tensor for step in epilogue.sums]]
+    finishes = not _only_copies(source, target, epilogue)
+    channels = target.shape[1]
+    arguments: dict[str, Any] = {
+        "source": Pointer.to(source),
+        "target": Pointer.to(target),
+        "WIDE": needs_wide_offsets(*specs),
+    }
+    if finishes and _suits_flat(specs):
+        plane = math.prod(target.shape[2:]) if target.is_channels_first else 1
+        run = 1 if is_short_sequence(target) else math.gcd(plane, source.vector_length)
+        kernel, programs = finish_flat, ceil_div(target.numel, TILE)
+        arguments |= {
+            "epilogue": epilogue_argument(epilogue, lambda _: (Const(1), Const(0))),
+            "count": target.numel,
+            "runs_per_plane": divisor(plane // run),
+            "channels": divisor(channels),
+            "RUN": run,
+            "BLOCK": TILE,
+        }
+    else:
+        rows = Rows(target.shape, specs)
+        tile_channels = min(64, power_of_two_from(channels))
+        channel_tiles, tile_rows = ceil_div(channels, tile_channels), TILE // tile_channels
+        source_rows = min(rows.count, source.numel // source.shape[1])
+        kernel, programs = copy_tiles, channel_tiles * ceil_div(rows.count, tile_rows)
+        arguments |= rows.arguments | {
+            "epilogue": epilogue_argument(epilogue, rows.strides),
+            "source_strides": rows.strides(source),
+            "target_strides": rows.strides(target),
+            "source_rows": rows.hinted(source_rows),
+            "source_channels": hinted(source.shape[1], source.dtype),
+            "rows": rows.hinted(rows.count),
+            "channels": hinted(channels, target.dtype),
+            "channel_tiles": divisor(channel_tiles),
+            "CHANNELS": tile_channels,
+            "ROWS": tile_rows,
+            "SOURCE_SCATTERED": rows.scattered(source),
+            "TARGET_SCATTERED": rows.scattered(target),
+            "FINISH": finishes,
+        }
+    return kernel, programs, arguments, 8 if finishes else 4
 
 
 class KernelPass:
     def __init__(self, source: TensorSpec, target: TensorSpec, epilogue: Epilogue, device: Device) -> None:
-        from faltung.kernels.shared.finish_pass import copy_tiles, finish_flat
-
-        specs = [source, target, *(step.tensor for step in epilogue.sums)]
-        finishes = not _only_copies(source, target, epilogue)
-        channels = target.shape[1]
-        arguments: dict[str, Any] = {
-            "source": Pointer.to(source),
-            "target": Pointer.to(target),
-            "WIDE": needs_wide_offsets(*specs),
-        }
-        alike = all((spec.shape, spec.live_strides) == (target.shape, target.live_strides) for spec in specs)
-        # Tiles load a channel's bias once for many rows, but only rows of whole vectors suit them.
-        ragged = target.is_channels_last and channels % source.vector_length != 0
-        if finishes and alike and (ragged or (target.is_channels_first and not target.is_channels_last)):
-            plane = math.prod(target.shape[2:]) if target.is_channels_first else 1
-            run = math.gcd(plane, source.vector_length)
-            kernel, programs = finish_flat, ceil_div(target.numel, TILE)
-            arguments |= {
-                "epilogue": epilogue_argument(epilogue, lambda _: (Const(1), Const(0))),
-                "count": target.numel,
-                "runs_per_plane": divisor(plane // run),
-                "channels": divisor(channels),
-                "RUN": run,
-                "BLOCK": TILE,
-            }
-        else:
-            rows = Rows(target.shape, specs)
-            tile_channels = min(64, power_of_two_from(channels))
-            channel_tiles, tile_rows = ceil_div(channels, tile_channels), TILE // tile_channels
-            source_rows = min(rows.count, source.numel // source.shape[1])
-            kernel, programs = copy_tiles, channel_tiles * ceil_div(rows.count, tile_rows)
-            arguments |= rows.arguments | {
-                "epilogue": epilogue_argument(epilogue, rows.strides),
-                "source_strides": rows.strides(source),
-                "target_strides": rows.strides(target),
-                "source_rows": hinted(source_rows, source.dtype),
-                "source_channels": hinted(source.shape[1], source.dtype),
-                "rows": hinted(rows.count, target.dtype),
-                "channels": hinted(channels, target.dtype),
-                "channel_tiles": divisor(channel_tiles),
-                "CHANNELS": tile_channels,
-                "ROWS": tile_rows,
-                "SOURCE_SCATTERED": rows.scattered(source),
-                "TARGET_SCATTERED": rows.scattered(target),
-                "FINISH": finishes,
-            }
-        self._launch = Launch(kernel, (programs,), device, arguments, num_warps=8 if finishes else 4)
+        kernel, programs, arguments, warps = _kernel_call(source, target, epilogue)
+        self._launch = Launch(kernel, (programs,), device, arguments, num_warps=warps)
         self._values = epilogue_values(epilogue)
 
     def __call__(self, source: Tensor, target: Tensor, extras: Extras = NO_EXTRAS) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from faltung.launch.arguments import divisor, hinted
+from faltung.launch.arguments import Hinted, divisor, hinted_together, is_short_sequence, multiple
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import Device, Ints, TensorSpec
 
@@ -31,7 +30,11 @@ class Rows:
                 self._axes.append(axis)
                 sizes.append(size)
         self.count = math.prod(sizes)
-        self.run = math.gcd(sizes[-1], max(spec.vector_length for spec in specs)) if len(sizes) > 1 else 1
+        self._vector = 1  # the adjacent rows that one access may move
+        for spec in specs:
+            if spec.strides[self._axes[-1]] == 1 and not is_short_sequence(spec):
+                self._vector = max(self._vector, math.gcd(sizes[-1], spec.vector_length))
+        self.run = self._vector if len(sizes) > 1 else 1
         inner_sizes = (sizes[-1] // self.run, *sizes[-2:0:-1])
         # For `kernels.shared.finish_pass.coordinates_of`.
         self.arguments = {
@@ -40,14 +43,18 @@ class Rows:
             "RUN": self.run,
         }
 
-    def strides(self, spec: TensorSpec) -> tuple[Any, ...]:
-        outermost, *inner = self._axes
-        return tuple(hinted(spec.live_strides[axis], spec.dtype) for axis in (outermost, 1, *inner))
+    def hinted(self, count: int) -> Hinted:
+        return multiple(count, math.gcd(count, self._vector))
+
+    def strides(self, spec: TensorSpec) -> tuple[Hinted, ...]:
+        live, (outermost, *inner) = spec.live_strides, self._axes
+        strides = (live[outermost], live[1], *[live[axis] for axis in inner])
+        return hinted_together(strides, spec.vector_length if live[1] == 1 else self._vector)
 
     def scattered(self, spec: TensorSpec) -> bool:
         """Whether a kernel can see no adjacent elements along either the channels or the rows."""
-        adjacent_rows = spec.live_strides[self._axes[-1]] == 1 and (self.run > 1 or len(self._axes) == 1)
-        return spec.live_strides[1] != 1 and not adjacent_rows
+        live = spec.live_strides
+        return live[1] != 1 and not (live[self._axes[-1]] == 1 and (self.run > 1 or len(self._axes) == 1))
 
 
 def slice_elements(spec: TensorSpec, device: Device, bytes_per_element: int) -> int:

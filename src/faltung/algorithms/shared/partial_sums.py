@@ -22,12 +22,13 @@ def split_floats(problem: Problem) -> int:
     return round_up(problem.w.numel + problem.bias_grad * problem.y.shape[1], _BLOCK)
 
 
-def sum_splits_launch(problem: Problem, splits: int) -> Launch:
+def sum_splits_launch(problem: Problem, splits: int, most_splits: int) -> Launch:
+    """The tile suits `most_splits`, which the sizes don't change."""
     from faltung.kernels.implicit_gemm.wgrad import sum_splits
 
     w, floats = problem.w, split_floats(problem)
     inner_first = (1, *range(problem.rank + 1, 1, -1))
-    splits_at_once = 2 if splits <= 8 else 8 if splits <= 32 else 32
+    splits_at_once = 2 if most_splits <= 8 else 8 if most_splits <= 32 else 32
     block = 1024 // splits_at_once
     arguments = {
         "partials": Pointer(torch.float32),
@@ -37,8 +38,8 @@ def sum_splits_launch(problem: Problem, splits: int) -> Launch:
         "split_stride": Multiple(floats, 16),
         "weights": w.numel,
         "filters": w.shape[0],
-        "sizes": tuple(divisor(w.shape[axis]) for axis in inner_first),
-        "strides": tuple(w.strides[axis] for axis in (*inner_first, 0)),
+        "sizes": tuple([divisor(w.shape[axis]) for axis in inner_first]),
+        "strides": tuple([w.strides[axis] for axis in (*inner_first, 0)]),
         "SPLITS": splits_at_once,
         "BLOCK": block,
         "WIDE": needs_wide_offsets(w) or splits * floats >= 2**30,

@@ -9,7 +9,7 @@ from faltung.algorithms.shared.finish import Finished, finish_workspace, raw_pro
 from faltung.algorithms.shared.finish_pass import make_pass
 from faltung.devices import allocator
 from faltung.integers import round_up
-from faltung.problem import ROLES, Device, Epilogue, Problem, Role, TensorSpec
+from faltung.problem import NO_EPILOGUE, ROLES, Device, Problem, Role, TensorSpec
 
 
 def staged_problem(problem: Problem, roles: str, multiple: int = 1) -> Problem:
@@ -18,9 +18,11 @@ def staged_problem(problem: Problem, roles: str, multiple: int = 1) -> Problem:
     A channel count is padded to `multiple` where both tensors that have it are named. If that pads the
     result or the bias gradient, the staged problem is a raw one, and `Staged` does the rest.
     """
+    if not roles:
+        return problem
 
     def padded(count: int, owners: str) -> int:
-        return round_up(count, multiple) if set(owners) <= set(roles) else count
+        return round_up(count, multiple) if owners[0] in roles and owners[1] in roles else count
 
     x, w, y = problem.x.shape, problem.w.shape, problem.y.shape
     channels, filters = padded(x[1], "xw"), padded(y[1], "wy")
@@ -44,8 +46,10 @@ def staged_problem(problem: Problem, roles: str, multiple: int = 1) -> Problem:
 
 def staging_bytes(problem: Problem, staged: Problem, partial_sums: bool = True) -> int:
     """What `Staged` needs beside its inner runner."""
+    if staged is problem:
+        return 0
     operands = ((problem.first, staged.first), (problem.second, staged.second))
-    copies = sum(copy.nbytes for original, copy in operands if copy != original)
+    copies = sum([copy.nbytes for original, copy in operands if copy is not original and copy != original])
     return copies + finish_workspace(problem, partial_sums, staged)
 
 
@@ -53,7 +57,7 @@ class LayoutCopy:
     """Copy between any strides, with no workspace. The first two axes are cropped or padded with zeros."""
 
     def __init__(self, source: TensorSpec, target: TensorSpec, device: Device) -> None:
-        self._pass = make_pass(source, target, Epilogue(), device)
+        self._pass = make_pass(source, target, NO_EPILOGUE, device)
         self._allocate = allocator(target.shape, target.strides, target.dtype, device)
         self.target = target
 
@@ -74,7 +78,7 @@ class _OnCopies(Runner):
         self._write = inner.write
         operands = ((problem.first, inner.problem.first), (problem.second, inner.problem.second))
         self._copies = [
-            None if copy == original else LayoutCopy(original, copy, problem.device)
+            None if copy is original or copy == original else LayoutCopy(original, copy, problem.device)
             for original, copy in operands
         ]
         # Which operand is the layer's output gradient.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm.layout import collapsed
@@ -15,7 +14,7 @@ from faltung.algorithms.sliding.walk import is_mappable
 from faltung.dtypes import HALVES
 from faltung.launch.arguments import needs_wide_offsets
 from faltung.launch.kernel import triton_unavailable
-from faltung.problem import ROLES, Problem
+from faltung.problem import ROLES, Problem, changed
 
 LISTED = 8
 _LONGEST_STRIDE = 4  # the copy engine spans 256 positions
@@ -43,11 +42,13 @@ def _kernel_problem(problem: Problem) -> Problem:
     is_padded = any(problem.spec(role).shape[1] % vector for role in copied)
     is_scattered = problem.kind != "wgrad" and not is_folded and 1 not in problem.w.live_strides[:2]
     staged = staged_problem(problem, "".join(copied) + "w" * (is_padded or is_scattered), vector)
-    return replace(staged, bias_grad=False) if problem.transposed else staged
+    return changed(staged, bias_grad=False) if problem.transposed and staged.bias_grad else staged
 
 
 def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
-    tiling = tiles.tiling_of(collapsed(inner), config)
+    tiling = tiles.fitted(collapsed(inner), config)
+    if isinstance(tiling, str):
+        raise Unsupported(tiling)
     workspace = staging_bytes(problem, inner) + (tiling.folding.rows.nbytes if tiling.folding else 0)
     attributes = {"deterministic", "direct", "tensor_core"}
     if isinstance(tiling, wgrad.Tiling):
@@ -73,15 +74,13 @@ class Sliding:
 
     def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
         _require_support(problem)
-        config, inner = Config.parse(candidate_id), _kernel_problem(problem)
-        if reason := tiles.misfit(collapsed(inner), config):
-            raise Unsupported(reason)
-        return _describe(problem, inner, config)
+        config = Config.parse(candidate_id)
+        return _describe(problem, _kernel_problem(problem), config)
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         config, inner = Config.parse(candidate.id), _kernel_problem(problem)
         runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
-        return runner if inner == problem else Staged(problem, runner)
+        return runner if inner is problem or inner == problem else Staged(problem, runner)
 
 
 ALGORITHM = Sliding()

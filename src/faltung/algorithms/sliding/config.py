@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -23,13 +24,14 @@ class Config:
     tiles: int = 1  # of 64 rows, that a team multiplies in one stage
     pack: int = 1  # groups in a tile
 
-    @property
+    @functools.cached_property
     def id(self) -> str:
         parts = [f"{NAME}:{self.channels}x{self.columns}-t{self.teams}-s{self.stages}"]
         parts += [f"tiles{self.tiles}"] * (self.tiles > 1) + [f"pack{self.pack}"] * (self.pack > 1)
         return "-".join(parts)
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)
     def parse(cls, candidate_id: str) -> Config:
         match = _ID.fullmatch(candidate_id)
         config = match and cls(**{name: int(text) for name, text in match.groupdict().items() if text})

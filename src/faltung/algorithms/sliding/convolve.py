@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
-from faltung.algorithms.implicit_gemm.layout import collapsed, positions_adjacent, weight_walk
+from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
 from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import FoldedCopy, folds
 from faltung.algorithms.sliding.walk import BOX, Walk
 from faltung.integers import ceil_div
-from faltung.launch.arguments import Const, Pointer, hinted, hinted_strides, needs_wide_offsets
+from faltung.launch.arguments import Const, Pointer, hinted, needs_wide_offsets, vector_strides
 from faltung.launch.kernel import Launch
 from faltung.problem import Problem
 
@@ -26,7 +26,7 @@ class Tiling(Walk):
         row_bytes = config.channels * problem.dtype.itemsize
         # Moving the sums up takes room for one more.
         self.registers = (self.window + 1) * config.columns // 2 + config.tiles * row_bytes // 16
-        turning = 4 * BOX * config.columns * positions_adjacent(problem.result)
+        turning = 4 * BOX * config.columns * self.stores_positions
         self.shared_bytes = self.loads * self.window * config.columns * row_bytes + config.teams * (
             config.stages * config.tiles * BOX * row_bytes + turning
         )
@@ -57,7 +57,7 @@ def _launch(problem: Problem, config: Config) -> Launch:
         stages=config.stages,
         burst=config.tiles,
         run=min(config.columns // 4, target.vector_length),
-        positions_adjacent=positions_adjacent(target),
+        positions_adjacent=tiling.stores_positions,
         depth_adjacent=w.live_strides[depth_axis] == 1 or bool(tiling.folding),
         columns_are_filters=is_forward,
         wide=needs_wide_offsets(target, *(step.tensor for step in problem.epilogue.sums))
@@ -68,8 +68,10 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "source": tiling.tensor_map(tiling.source, config.channels),
         "weight": Pointer.to(w),
         "target": Pointer.to(target),
-        "epilogue": epilogue_argument(problem.epilogue),
-        "strides": hinted_strides(target),
+        "epilogue": epilogue_argument(
+            problem.epilogue, lambda spec: vector_strides(spec, tiling.position_run)
+        ),
+        "strides": vector_strides(target, tiling.position_run),
         "weight_origin": hinted(weight_origin, w.dtype),
         "pack_stride": hinted(pack_stride, w.dtype),
         "form": Form(*map(Const, form)),

@@ -19,11 +19,10 @@ _TILE, _WIDEST_BLOCK = 4096, 256
 
 
 def folds(problem: Problem) -> bool:
-    is_image = (
-        problem.kind != "dgrad" and problem.groups == 1 and problem.x.shape[1] <= problem.x.vector_length
-    )
+    if problem.kind == "dgrad" or problem.groups > 1 or problem.x.shape[1] > problem.x.vector_length:
+        return False
     has_another_axis = math.prod(problem.kernel[:-1]) > 1
-    return is_image and has_another_axis and problem.kernel[-1] > 1 and problem.dilation[-1] == 1
+    return has_another_axis and problem.kernel[-1] > 1 and problem.dilation[-1] == 1
 
 
 class Folding:

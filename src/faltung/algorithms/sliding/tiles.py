@@ -28,8 +28,8 @@ def tiling_of(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tilin
     return (wgrad if problem.kind == "wgrad" else convolve).Tiling(problem, config)
 
 
-def misfit(problem: Problem, config: Config) -> str | None:
-    """Why a configuration can't serve. Batch-invariant mode needs one answer for every real batch."""
+def fitted(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tiling | str:
+    """The tiling, or why there is none. Batch-invariant mode needs one answer for every real batch."""
     size, is_wgrad = problem.dtype.itemsize, problem.kind == "wgrad"
     if problem.groups % config.pack:
         return f"{problem.groups} groups don't divide into packs of {config.pack}"
@@ -47,7 +47,7 @@ def misfit(problem: Problem, config: Config) -> str | None:
         return "a step's loads are too many, or don't divide into stages"
     if tiling.steps >= 2**30:
         return "its steps are too many to count in 32 bits"
-    return None
+    return tiling
 
 
 def cycles(problem: Problem, config: Config) -> float:
@@ -89,7 +89,9 @@ def _configs(problem: Problem) -> Iterator[Config]:
     ):
         config = Config(channels, columns, teams, 2, tiles, pack)
         deepest_first = (replace(config, stages=stages) for stages in (8, 6, 5, 4, 3, 2))
-        yield from itertools.islice((each for each in deepest_first if not misfit(problem, each)), 1)
+        yield from itertools.islice(
+            (each for each in deepest_first if not isinstance(fitted(problem, each), str)), 1
+        )
 
 
 def ranked(problem: Problem) -> list[Config]:

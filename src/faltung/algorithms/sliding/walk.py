@@ -8,12 +8,12 @@ import math
 from typing import Any, NamedTuple
 
 from faltung.algorithms.base import Unsupported
-from faltung.algorithms.implicit_gemm.layout import unit_or_any
+from faltung.algorithms.implicit_gemm.layout import positions_adjacent, unit_or_any
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import Folding, folds
-from faltung.integers import ceil_div, round_up
-from faltung.launch.arguments import Const, Multiple, TensorMap, divisor, hinted
-from faltung.problem import ALIGNMENT, Ints, Problem, TensorSpec
+from faltung.integers import ceil_div
+from faltung.launch.arguments import Const, TensorMap, divisor, hinted, multiple
+from faltung.problem import Ints, Problem, TensorSpec
 
 BOX = 64
 _SHORTEST_RUNS = (
@@ -24,38 +24,46 @@ _SHORTEST_RUNS = (
 
 def sliding_axis(problem: Problem) -> int:
     """The outermost spatial axis on which neighbouring outputs share inputs."""
-    for axis, (size, stride, dilation) in enumerate(
-        zip(problem.kernel, problem.stride, problem.dilation, strict=True)
-    ):
-        is_folded = axis == problem.rank - 1 and folds(problem)
-        if size > stride and 1 in (stride, dilation) and not is_folded:
+    for axis, size in enumerate(problem.kernel):
+        stride = problem.stride[axis]
+        shares_inputs = size > stride and 1 in (stride, problem.dilation[axis])
+        if shares_inputs and not (axis == problem.rank - 1 and folds(problem)):
             return axis
     raise Unsupported("needs an axis with more taps than its stride to slide along")
 
 
 def is_mappable(spec: TensorSpec) -> bool:
     """Whether the copy engine can read it."""
-    sample, channel, *spatial = (stride * spec.dtype.itemsize for stride in spec.live_strides)
-    outer = zip((sample, *spatial), (spec.shape[0], *spec.shape[2:]), strict=True)
-    return (
-        spec.aligned
-        and channel == spec.dtype.itemsize
-        and all(size == 1 or (stride > 0 and stride % ALIGNMENT == 0) for stride, size in outer)
-    )
+    shape, vector = spec.shape, spec.vector_length
+    outer = [stride for axis, stride in enumerate(spec.strides) if axis != 1 and shape[axis] != 1]
+    has_rows = spec.aligned and shape[1] > 1 and spec.strides[1] == 1
+    return has_rows and 0 not in outer and math.gcd(*outer) % vector == 0
+
+
+@functools.lru_cache(maxsize=256)
+def _boxes(axes: int, slide: int, run: int) -> list[tuple[Ints, float]]:
+    """Every box, with a penalty for being shorter than `run`."""
+    sides = ([1] if i == slide else [1 << bits for bits in range(7)] for i in range(axes))
+    return [
+        (box, 1 + 0.5 * max(0, math.log2(run / box[-1])) + 0.01 / box[-1])
+        for box in itertools.product(*sides)
+        if math.prod(box) == BOX
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
 def _best_box(sizes: Ints, reaches: Ints, slide: int, run: int) -> Ints:
     """It overhangs little, shares few inputs with its neighbours, and is `run` long if it can be."""
-
-    def cost(box: Ints) -> float:
-        covered = math.prod(map(round_up, sizes, box))
-        axes = zip(box, sizes, reaches, strict=True)
-        halo = math.prod(1 + min(reach / side, 2) for side, size, reach in axes if side < size)
-        return covered * (3 + halo) * (1 + 0.5 * max(0, math.log2(run / box[-1])) + 0.01 / box[-1])
-
-    sides = ([1] if i == slide else [1 << bits for bits in range(7)] for i in range(len(sizes)))
-    return min((box for box in itertools.product(*sides) if math.prod(box) == BOX), key=cost)
+    best, least = sizes, math.inf
+    for box, penalty in _boxes(len(sizes), slide, run):
+        covered, halo = 1, 1.0
+        for i, side in enumerate(box):
+            covered *= -(-sizes[i] // side) * side
+            if reaches[i] and side < sizes[i]:
+                halo *= 1 + min(reaches[i] / side, 2)
+        if (cost := covered * (3 + halo) * penalty) < least:
+            best, least = box, cost
+    return best
 
 
 class Reach(NamedTuple):
@@ -67,10 +75,13 @@ class Reach(NamedTuple):
     dilation: int
 
 
+_ONE_TAP = Reach(1, 0, 1, 1)
+
+
 def _reaches(problem: Problem) -> list[Reach]:
     axes = zip(problem.kernel, problem.padding, problem.stride, problem.dilation, strict=True)
     is_dgrad = problem.kind == "dgrad"
-    return [Reach(1, 0, 1, 1), *(Reach(k, p - (k - 1) * d if is_dgrad else -p, s, d) for k, p, s, d in axes)]
+    return [_ONE_TAP, *[Reach(k, p - (k - 1) * d if is_dgrad else -p, s, d) for k, p, s, d in axes]]
 
 
 class Walk:
@@ -80,7 +91,7 @@ class Walk:
         self.source, self.reaches = problem.first, _reaches(problem)
         self.folding = Folding(problem) if folds(problem) else None
         if self.folding:
-            self.source, self.reaches[-1] = self.folding.view, Reach(1, 0, 1, 1)
+            self.source, self.reaches[-1] = self.folding.view, _ONE_TAP
         target = problem.y if problem.kind == "wgrad" else problem.result
         self.sizes = (problem.batch, *target.shape[2:])
 
@@ -97,25 +108,37 @@ class Walk:
             self.end_live = max(self.end_live, self.planes)
             self.planes = self.end_live - self.first_live
 
-        spans = tuple((reach.taps - 1) * reach.dilation // reach.step for reach in self.reaches)
+        spans = tuple([(taps - 1) * dilation // step for taps, _, step, dilation in self.reaches])
         run = ceil_div(
             _SHORTEST_RUNS[target.live_strides[1] == 1], target.strides[-1] * target.dtype.itemsize or 1
         )
         self.box = _best_box(self.sizes, spans, slide, run)
+        # Only a store along the positions gains from knowing the box: it then moves runs of them.
+        self.stores_positions = problem.kind != "wgrad" and positions_adjacent(target)
+        self.position_run = (
+            math.gcd(self.sizes[-1], self.box[-1], target.vector_length) if self.stores_positions else 1
+        )
         self.boxes = list(map(ceil_div, self.sizes, self.box))
         self.boxes[slide] = min(self.target_pitch, self.sizes[slide])
         self.steps = math.prod(self.boxes) * self.planes
 
         self.pack, self.packs = config.pack, problem.groups // config.pack
-        self.source_channels, self.target_channels = (s.shape[1] // self.packs for s in (self.source, target))
+        self.source_channels = self.source.shape[1] // self.packs
+        self.target_channels = target.shape[1] // self.packs
         self.chunks = ceil_div(self.source_channels, config.channels)
-        self.loads = math.prod(reach.taps for reach in self.reaches) * self.chunks
+        self.loads = math.prod([reach.taps for reach in self.reaches]) * self.chunks
         self.column_tiles = ceil_div(self.target_channels, config.columns)
 
     def tensor_map(self, spec: TensorSpec, channels: int, stepped: bool = True) -> TensorMap:
-        shape, strides = ((values[0], *values[2:], values[1]) for values in (spec.shape, spec.strides))
-        steps = (reach.step if stepped else 1 for reach in self.reaches)
-        return TensorMap(spec.dtype, shape, strides, (*self.box, channels), (*steps, 1))
+        shape, strides = spec.shape, spec.strides
+        return TensorMap(
+            spec.dtype,
+            shape=(shape[0], *shape[2:], shape[1]),
+            strides=(strides[0], *strides[2:], strides[1]),
+            box=(1,) * (len(shape) - 2) + (BOX, channels),
+            steps=(*[reach.step for reach in self.reaches], 1) if stepped else (1,) * len(shape),
+            sides=(*self.box, channels),
+        )
 
     def arguments(
         self, share: int, weights: TensorSpec, tap_strides: Ints, source_axis: int
@@ -123,21 +146,24 @@ class Walk:
         """What both kernels take. `source_axis` is that of the source's channels in the weights."""
         from faltung.kernels.sliding import walk
 
-        dtype, last = weights.dtype, len(self.box) - 1
-        axes = tuple(
-            walk.Axis(
-                boxes=divisor(self.boxes[i]),
-                box=Const(self.box[i]),
-                taps=Const(reach.taps),
-                period=Const(self.chunks * math.prod(inner.taps for inner in self.reaches[i + 1 :])),
-                origin=reach.origin,
-                step=unit_or_any(reach.step),
-                dilation=reach.dilation,
-                size=Multiple(size, math.gcd(size, weights.vector_length) if i == last else 1),
-                tap_stride=hinted((0, *tap_strides)[i], dtype),
+        dtype, period, axes = weights.dtype, self.loads, []
+        for i, reach in enumerate(self.reaches):
+            period //= reach.taps
+            box, is_known = self.box[i], self.stores_positions or i == self.slide
+            axes.append(
+                walk.Axis(
+                    boxes=divisor(self.boxes[i]),
+                    box=Const(box) if is_known else box,
+                    box_bits=None if is_known else box.bit_length() - 1,
+                    taps=Const(reach.taps),
+                    period=Const(period),
+                    origin=reach.origin,
+                    step=unit_or_any(reach.step),
+                    dilation=reach.dilation,
+                    size=multiple(self.sizes[i], self.position_run if i == len(self.box) - 1 else 1),
+                    tap_stride=hinted(tap_strides[i - 1] if i else 0, dtype),
+                )
             )
-            for i, (size, reach) in enumerate(zip(self.sizes, self.reaches, strict=True))
-        )
 
         def side(count: int, axis: int, folding: Folding | None = None) -> Any:
             per_group = Const(count // self.pack) if self.pack > 1 else None
@@ -147,7 +173,7 @@ class Walk:
 
         live, pitches = (self.first_live, self.end_live), (self.source_pitch, self.target_pitch)
         return {
-            "axes": axes,
+            "axes": tuple(axes),
             "walk": walk.Walk(divisor(self.planes), self.steps, share, *live, *pitches),
             "sides": (
                 side(self.source_channels, source_axis, self.folding),

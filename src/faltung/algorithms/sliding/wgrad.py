@@ -34,7 +34,8 @@ class Tiling(Walk):
         self.row_tiles = ceil_div(self.loads * config.channels, rows)
         weight_tiles = self.row_tiles * self.column_tiles * self.packs
         at_once = max(1, problem.device.multiprocessors // weight_tiles)
-        self.share = ceil_div(self.steps, round_up(ceil_div(self.steps * BOX, LONGEST_SUM), at_once))
+        self.most_splits = round_up(ceil_div(self.steps * BOX, LONGEST_SUM), at_once)
+        self.share = ceil_div(self.steps, self.most_splits)
         self.splits = ceil_div(self.steps, self.share)
         self.programs = weight_tiles * self.splits
         self.workspace = 4 * self.splits * split_floats(problem)
@@ -88,7 +89,7 @@ class WeightGradient(Runner):
         tiling = Tiling(problem, config)
         self._fold = FoldedCopy(problem) if folds(problem) else None
         self._multiply = _multiply(problem, config, tiling)
-        self._sum_splits = sum_splits_launch(problem, tiling.splits)
+        self._sum_splits = sum_splits_launch(problem, tiling.splits, tiling.most_splits)
         self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:

@@ -41,7 +41,9 @@ def _source_rows(words, masks, zero_point, dtype: tl.constexpr, ACCESS: tl.const
 def _weight_rows(pointer, row_stride, zero_points, WALK: tl.constexpr, ACCESS: tl.constexpr):
     rows = ()
     for t in tl.static_range(WALK.slide.taps):
-        row = unpack(load_words(pointer + t * row_stride, None, ACCESS), pointer.dtype.element_ty, ACCESS)
+        row = unpack(
+            load_words(pointer + t * row_stride, None, None, ACCESS), pointer.dtype.element_ty, ACCESS
+        )
         if pointer.dtype.element_ty.is_int():
             centred = ()
             for i in tl.static_range(len(row)):
@@ -71,14 +73,14 @@ def _accumulate(window, rows, weights, first_row, height, top, band, WALK: tl.co
 
 
 @triton.jit
-def _write_row(pointer, totals, epilogue, origin, width, masks, WALK: tl.constexpr):
+def _write_row(pointer, strides, totals, epilogue, origin, width, masks, WALK: tl.constexpr):
     dtype: tl.constexpr = tl.float32 if pointer.dtype.element_ty.is_floating() else pointer.dtype.element_ty
     values = ()
     for i in tl.static_range(len(totals)):
         column = origin[4] + i // WALK.channels
         at = (origin[0], origin[1] + i % WALK.channels, origin[2], origin[3], column)
         values += (finish(totals[i], epilogue, at, None, column < width, dtype),)
-    store_row(pointer, values, masks, WALK.output)
+    store_row(pointer, strides, values, masks, WALK.output)
 
 
 @triton.jit
@@ -155,7 +157,7 @@ def depthwise_convolve(
         source_plane, found = source_of(plane, 0, source_size[0], DEPTH)
         source += tl.where(found, source_plane, 0) * source_strides[2]
         height = tl.where(found, height, 0)
-        ahead = load_rows(source, first_row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE)
+        ahead = load_rows(source, first_row, height, source_strides, source_masks, SLIDE.inputs, SOURCE)
 
     top = band * 0 + SLIDE.first_output
     while top < band:
@@ -166,7 +168,7 @@ def depthwise_convolve(
                     source,
                     first_row + SLIDE.inputs,
                     height,
-                    source_strides[3],
+                    source_strides,
                     source_masks,
                     SLIDE.inputs,
                     SOURCE,
@@ -185,7 +187,7 @@ def depthwise_convolve(
                     if found:
                         start = source + (source_plane * source_strides[2] + member * source_strides[1])
                         words = load_rows(
-                            start, row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE
+                            start, row, height, source_strides, source_masks, SLIDE.inputs, SOURCE
                         )
                         taps = weight + offset_of((member, tap_plane, tap_row), weight_strides)
                         window = _accumulate(
@@ -205,7 +207,9 @@ def depthwise_convolve(
             if inside(top + slot, band):
                 origin = (sample, channel, plane, band_start + top + slot, column)
                 line = output + origin[3] * output_strides[3]
-                _write_row(line, window[slot], epilogue, origin, output_size[2], output_masks, WALK)
+                _write_row(
+                    line, output_strides, window[slot], epilogue, origin, output_size[2], output_masks, WALK
+                )
         window = shifted(window, blank, SLIDE.outputs, SLIDE.window)
         first_row += SLIDE.inputs
         top += SLIDE.outputs

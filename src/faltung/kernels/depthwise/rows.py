@@ -79,20 +79,32 @@ def _load(address, mask, word: tl.constexpr):
 
 
 @triton.jit
-def load_words(pointer, masks, ACCESS: tl.constexpr):
+def _address(pointer, strides, INDEX: tl.constexpr, ACCESS: tl.constexpr):
+    pointer += ACCESS.offsets[INDEX]
+    if ACCESS.column_steps[INDEX] != 0:
+        pointer += strides[4].to(tl.int64) * ACCESS.column_steps[INDEX]
+    if ACCESS.channel_steps[INDEX] != 0:
+        pointer += strides[1].to(tl.int64) * ACCESS.channel_steps[INDEX]
+    return pointer
+
+
+@triton.jit
+def load_words(pointer, strides, masks, ACCESS: tl.constexpr):
     word: tl.constexpr = _unsigned(pointer.dtype.element_ty, ACCESS.width)
     words = ()
     for i in tl.static_range(ACCESS.count):
-        words += (_load(pointer + ACCESS.offsets[i], masks[i] if ACCESS.checked[i] else None, word),)
+        words += (
+            _load(_address(pointer, strides, i, ACCESS), masks[i] if ACCESS.checked[i] else None, word),
+        )
     return words
 
 
 @triton.jit
-def load_rows(plane, first, size, stride, masks, COUNT: tl.constexpr, ACCESS: tl.constexpr):
+def load_rows(plane, first, size, strides, masks, COUNT: tl.constexpr, ACCESS: tl.constexpr):
     """Rows outside the plane read its nearest row, which needs no mask. Callers skip their products."""
     rows = ()
     for i in tl.static_range(COUNT):
-        rows += (load_words(plane + clamp(first + i, size) * stride, masks, ACCESS),)
+        rows += (load_words(plane + clamp(first + i, size) * strides[3], strides, masks, ACCESS),)
     return rows
 
 
@@ -137,11 +149,11 @@ def _word(row, FIRST: tl.constexpr, WIDTH: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def store_row(pointer, row, masks, ACCESS: tl.constexpr):
+def store_row(pointer, strides, row, masks, ACCESS: tl.constexpr):
     """Floating-point elements come as float32, and are rounded here."""
     for i in tl.static_range(ACCESS.count):
         word = _word(row, i * ACCESS.width, ACCESS.width, pointer.dtype.element_ty)
-        address = (pointer + ACCESS.offsets[i]).to(tl.pointer_type(word.dtype))
+        address = _address(pointer, strides, i, ACCESS).to(tl.pointer_type(word.dtype))
         tl.store(address, word, mask=masks[i] if ACCESS.checked[i] else None)
 
 

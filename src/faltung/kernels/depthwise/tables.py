@@ -44,7 +44,9 @@ class Access:
 
     count: int
     width: int
-    offsets: Ints  # in elements, from the strip's origin
+    offsets: Ints  # in elements, from the strip's origin, without what the next two add
+    column_steps: Ints  # times the column stride, where that changes with the sizes
+    channel_steps: Ints  # the same for the channel stride
     columns: Ints
     checked: tuple[bool, ...]  # whether it can fall outside the tensor
 

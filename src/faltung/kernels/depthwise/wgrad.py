@@ -172,19 +172,19 @@ def depthwise_wgrad(
         height = tl.where(found, source_size[1], 0)
         top = band * 0 + SLIDE.first_output
         window = filled_rows(zero, SLIDE.window, WALK.strip * WALK.channels)
-        ahead = load_rows(inputs, first_row, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE)
+        ahead = load_rows(inputs, first_row, height, source_strides, source_masks, SLIDE.inputs, SOURCE)
         gradient_ahead = load_rows(
-            outputs, top + NEWEST, band, gradient_strides[3], masks, SLIDE.outputs, OUTPUT
+            outputs, top + NEWEST, band, gradient_strides, masks, SLIDE.outputs, OUTPUT
         )
         while top < band:
             rows = _unpack_rows(ahead, dtype, SOURCE)
             window = shifted(window, _unpack_rows(gradient_ahead, dtype, OUTPUT), SLIDE.outputs, SLIDE.window)
             if top + SLIDE.outputs < band:
                 ahead = load_rows(
-                    inputs, first_row + ADVANCE, height, source_strides[3], source_masks, SLIDE.inputs, SOURCE
+                    inputs, first_row + ADVANCE, height, source_strides, source_masks, SLIDE.inputs, SOURCE
                 )
                 gradient_ahead = load_rows(
-                    outputs, top + SLIDE.window, band, gradient_strides[3], masks, SLIDE.outputs, OUTPUT
+                    outputs, top + SLIDE.window, band, gradient_strides, masks, SLIDE.outputs, OUTPUT
                 )
             totals = _accumulate(
                 totals, rows, window, guards if GUARDED else None, first_row, height, top, band, WALK

@@ -266,6 +266,8 @@ def _store(
     if form.target_run > 0:
         sample, position = divide_runs(pixel, layout.plane_runs, form.target_run)
         mask = pixel < layout.target_pixels
+        if form.band > 1 and AXIS == 0:  # it counts lines, not samples, and a band may overhang them
+            mask &= position < axes[form.rank - 1].target_size
         place = (along(position, AXIS),)
     else:
         sample, positions = _locate(pixel // form.band, axes, form)

@@ -160,9 +160,12 @@ def _store(sums, corner, along, first_column, pack, target, strides, epilogue, c
     for i in gl.static_range(form.axes - 1, -1, -1):
         if i == form.slide:
             position = along
-        else:
+        elif form.positions_adjacent:
             position = corner[i] + lane % axes[i].box
             lane //= axes[i].box
+        else:
+            position = corner[i] + (lane & (axes[i].box - 1))
+            lane >>= axes[i].box_bits
         mask &= position < axes[i].size
         place = (widen(position, form.wide),) + place
     coordinates = (place[0], widen(pack * channels.size + channel, form.wide)) + place[1:]

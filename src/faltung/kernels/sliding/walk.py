@@ -25,8 +25,9 @@ class Axis(NamedTuple):
     """The samples, or a spatial axis. Position p and tap t read at `origin + p * step + t * dilation`."""
 
     boxes: Any  # a divisor
-    box: Any  # compiled in, like the next two; 1 on the sliding axis
-    taps: Any  # those that need a load each
+    box: Any  # 1 on the sliding axis; compiled in there, and where the target's positions are adjacent
+    box_bits: Any  # its logarithm, where it is not compiled in
+    taps: Any  # those that need a load each; compiled in, like the next
     period: Any  # the loads from one tap to the next
     origin: Any
     step: Any
