@@ -75,7 +75,7 @@ def test_the_variable_enables_whatever_is_imported_first(python, installed, star
 def test_importing_faltung_does_what_a_skipped_entry_point_would_and_leaves_cuda_alone(python):
     script = """
 import torch
-torch.cuda.init = torch.cuda._lazy_init = torch.cuda.is_available = torch.cuda.device_count = None
+torch.cuda.init = torch.cuda._lazy_init = torch.cuda.is_available = None  # device_count asks NVML instead
 import faltung
 print(faltung.enabled_policy().search)
 """
