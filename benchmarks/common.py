@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -65,6 +66,20 @@ def update(path: Path, **sections: Any) -> None:
 def flat(record: dict[str, Any]) -> dict[str, Any]:
     """The fields that are one value each."""
     return {key: value for key, value in record.items() if not isinstance(value, dict | list | None)}
+
+
+def empty_caches(scratch: str, replay: bool = False) -> dict[str, str]:
+    """Variables that give a process caches of its own. With `replay` they hold the native module."""
+    from faltung.calls import extension
+
+    folder = tempfile.mkdtemp(dir=scratch)
+    variables = {
+        name: f"{folder}/{name}" for name in ("FALTUNG_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
+    }
+    if replay and extension.is_built():
+        built = extension.binary_path().parent
+        shutil.copytree(built, Path(variables["TRITON_CACHE_DIR"], built.name))
+    return variables
 
 
 class FreshProcess:

@@ -1,77 +1,154 @@
-"""Host time for a repeated `F.conv2d`: stock, and under `faltung.enable` with each kind of winner.
+"""Host time: of a repeated call, of a model that is called from a new thread each time, and of a new size.
 
-The layers are so small that the GPU keeps up, so the wall clock measures the host. Stock is measured first,
-while this process has never enabled Faltung: `disable` leaves the dispatcher's override in place.
+The layers are so small that the GPU keeps up, so the wall clock measures the host. The sides take turns, and
+for stock's the overrides are removed. The cost of a new size is measured on the CPU.
 """
 
 import itertools
+import statistics
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import common
 import torch
 import torch.nn.functional as F
+import torchvision
 
 import faltung
+from faltung import selection
 from faltung.bench.contest import machine
 from faltung.calls.replay import replayer
+from faltung.hooks.switch import remove_overrides
 
 CHANNELS = 64
-# Groups, and the algorithms to force. Each is set beside stock on the same layer.
-GPU_LAYERS = {
-    "depthwise": (CHANNELS, ["depthwise"]),
-    "dense": (1, ["implicit_gemm", "sliding", "cudnn", "torch"]),
-}
-CPU_LAYERS = {"dense": (1, ["torch"])}
+CHAIN = 50  # operators in a compiled graph, which share the graph's own host time
+Function = Callable[[], object]
+Row = dict[str, Any]
 
 
-def layer_call(groups: int, device: str) -> Callable[[], torch.Tensor]:
+def operands(groups: int, device: str) -> list[torch.Tensor]:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     x, w = (
-        torch.randn(shape, device=device, dtype=dtype).to(memory_format=torch.channels_last)
+        torch.randn(shape, device=device, dtype=dtype).to(memory_format=torch.channels_last) / 24
         for shape in ((1, CHANNELS, 8, 8), (CHANNELS, CHANNELS // groups, 3, 3))
     )
+    return [x, w, torch.randn(CHANNELS, device=device, dtype=dtype)]
+
+
+def layer_call(groups: int, device: str) -> Function:
+    x, w, _ = operands(groups, device)
     inputs = itertools.cycle([x, x.clone()])  # in a model, equal layers share a plan but not an address
     return lambda: F.conv2d(next(inputs), w, None, 1, 1, 1, groups)
 
 
-def host_us(call: Callable[[], object], device: str) -> float:
-    """The median of rounds that are too short to fill the launch queue."""
-    rounds, calls = (41, 200) if device == "cuda" else (3, 5)
+def fused(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return faltung.conv(x, w, bias, padding=1, post_ops=[faltung.Sum(x), faltung.Activation("relu")])
+
+
+def chain(x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    for _ in range(CHAIN):
+        x = fused(x, w, bias)
+    return x
+
+
+def seconds(call: Function, count: int, device: str) -> float:
+    """A round is too short to fill the launch queue."""
     call()
-    times = []
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - start) / count
+
+
+def in_turns(stock: Callable[[], float], ours: Callable[[], float], policy: Row, rounds: int) -> Row:
+    """Both give seconds."""
+    times: tuple[list[float], list[float]] = [], []
     for _ in range(rounds):
+        times[0].append(stock())
+        faltung.enable(**policy)
+        times[1].append(ours())
+        remove_overrides()
+    stock_us, us = (round(1e6 * statistics.median(each), 2) for each in times)
+    return {"stock_us": stock_us, "us": us, "ratio": round(us / stock_us, 3)}
+
+
+def repeated_calls(device: str) -> Iterator[Row]:
+    """Stock's side is always `F.conv2d` alone, without a bias."""
+    rounds, count = (31, 200) if device == "cuda" else (2, CHAIN)
+    dense, tensors, compiled = (
+        layer_call(1, device),
+        operands(1, device),
+        torch.compile(chain, fullgraph=True),
+    )
+    depthwise = layer_call(CHANNELS, device)
+    winners = ["implicit_gemm", "sliding", "cudnn", "torch"] if device == "cuda" else ["torch"]
+    cases = [("F.conv2d", "depthwise", depthwise, depthwise, 1)] * (device == "cuda")
+    cases += [("F.conv2d", winner, dense, dense, 1) for winner in winners]
+    for winner in [None, *winners[:-1]]:
+        cases.append(("faltung.conv", winner, dense, lambda: fused(*tensors), 1))
+        cases.append(("faltung.conv, compiled", winner, dense, lambda: compiled(*tensors), CHAIN))
+    for name, winner, stock, ours, calls in cases:
+        selection.reset()
+        row = in_turns(
+            lambda stock=stock: seconds(stock, count, device),
+            lambda ours=ours, calls=calls: seconds(ours, count // calls, device) / calls,
+            {"force": winner, "search": "heuristic" if winner else "measure"},
+            rounds,
+        )
+        yield {"call": name, "forced": winner, "winner": faltung.stats().rows[-1].candidate} | row
+
+
+def new_threads(device: str) -> Row:
+    dtype, size = (torch.bfloat16, 224) if device == "cuda" else (torch.float32, 32)
+    model = torchvision.models.vgg16().to(device, dtype, memory_format=torch.channels_last).eval()
+    x = torch.randn(1, 3, size, size, device=device, dtype=dtype).to(memory_format=torch.channels_last)
+
+    def on_a_new_thread() -> None:
+        thread = threading.Thread(target=torch.no_grad()(model), args=[x])
+        thread.start()
+        thread.join()
         torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        times.append((time.perf_counter() - start) / calls * 1e6)
-    return round(sorted(times)[rounds // 2], 2)
+
+    def timed() -> float:
+        return seconds(on_a_new_thread, 3, device)
+
+    torch.backends.cudnn.benchmark = False  # or stock would search again in each thread
+    return {"call": "VGG-16 from a new thread"} | in_turns(timed, timed, {}, 9 if device == "cuda" else 1)
+
+
+def new_sizes() -> Row:
+    """Each call has a length that the process has never seen. oneDNN keeps what it builds for one."""
+    w, lengths = torch.randn(32, 32, 3, requires_grad=True), itertools.count(1000)
+
+    def timed() -> float:
+        times = []
+        for length in itertools.islice(lengths, 10):
+            x, dy = torch.randn(1, 32, length, requires_grad=True), torch.randn(1, 32, length)
+            start = time.perf_counter()
+            torch.autograd.grad(F.conv1d(x, w, padding=1), (x, w), dy)
+            times.append((time.perf_counter() - start) / 3)
+        return statistics.median(times)
+
+    row = in_turns(timed, timed, {"allow": ["torch"]}, 41)
+    return {
+        "call": "a pass at a new size on the CPU",
+        "added_us": round(row["us"] - row["stock_us"], 1),
+    } | row
 
 
 def main() -> None:
     arguments = common.parse(common.options(__doc__))
-    device, path = arguments.device, arguments.out / "host-time.json"
-    layers = CPU_LAYERS if arguments.tiny else GPU_LAYERS
+    device, path, rows = arguments.device, arguments.out / "host-time.json", []
     torch.backends.cudnn.benchmark = True
-    calls = {name: layer_call(groups, device) for name, (groups, _) in layers.items()}
-    stock = {name: host_us(call, device) for name, call in calls.items()}
-    rows = []
-    for name, (_, algorithms) in layers.items():
-        for algorithm in algorithms:
-            try:
-                with faltung.enabled(force=algorithm, search="heuristic"):
-                    if device == "cuda":
-                        replayer.attach(wait=True)
-                    us = host_us(calls[name], device)
-            except faltung.FaltungError as error:
-                print(f"{name} by {algorithm} failed: {error}")
-                continue
-            ratio = round(us / stock[name], 3)
-            rows.append(
-                {"layer": name, "winner": algorithm, "stock_us": stock[name], "us": us, "ratio": ratio}
-            )
-            print(rows[-1])
+    if device == "cuda":
+        replayer.load(wait=True)
+    for part in (lambda: repeated_calls(device), lambda: [new_threads(device)], lambda: [new_sizes()]):
+        for row in part():
+            rows.append(row)
+            print(row)
             common.save(path, {"machine": machine(device), "rows": rows})
     print(f"wrote {path}")
 

@@ -168,9 +168,7 @@ def bits(arguments: argparse.Namespace, scratch: str) -> None:
 
 
 def first_steps(arguments: argparse.Namespace, scratch: str) -> None:
-    caches = {
-        name: f"{scratch}/{name}" for name in ("FALTUNG_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
-    }
+    caches = common.empty_caches(scratch)
     processes = {name: common.FreshProcess(**caches) for name in ("empty caches", "warm caches", "stock")}
     for process in processes.values():
         process.call(int)  # none is timed while another still imports

@@ -113,7 +113,7 @@ def test_pytorchs_flags_are_followed_from_call_to_call(monkeypatch):
     layer = torch.ones(1, 1, 3, 3), torch.ones(1, 1, 3, 3), None
     policies, plan_for = [], selection.plan_for
 
-    def recording(problem, policy, earlier):
+    def recording(problem, policy, **_):
         policies.append((policy.deterministic, policy.tf32))
         return plan_for(problem, policy)
 

@@ -376,7 +376,7 @@ def test_python_serves_a_call_whose_replay_fails(operands, monkeypatch):
 def test_python_serves_without_the_module(variable, value, warnings, operands, monkeypatch, tmp_path, caplog):
     switch.remove_overrides()
     monkeypatch.setattr(replay, "replayer", replay.Replayer(replay.replayer.dispatch_key))
-    monkeypatch.setattr(extension, "_binary_path", lambda: tmp_path / "it's new" / "module.so")
+    monkeypatch.setattr(extension, "binary_path", lambda: tmp_path / "it's new" / "module.so")
     monkeypatch.setenv(variable, value)
     faltung.enable(force="implicit_gemm")
     assert replay.replayer.load(wait=True) is None

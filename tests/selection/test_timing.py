@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from faltung import compat
 from faltung.selection.measure import timing
 
 CPU = torch.device("cpu")
@@ -70,7 +71,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: gpu)
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
-    monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: gpu.launch(cycles / 1980))
+    monkeypatch.setattr(compat, "spin_gpu", lambda cycles: gpu.launch(cycles / 1980))
     return gpu
 
 

@@ -1,5 +1,6 @@
 """The algorithms by name. Each module has one `ALGORITHM`, and is imported when first asked for."""
 
+import functools
 import importlib
 
 from faltung.algorithms.base import Algorithm, Unsupported
@@ -19,6 +20,7 @@ _MODULES = {
 NAMES = tuple(_MODULES)
 
 
+@functools.cache
 def get(name: str) -> Algorithm:
     if name not in _MODULES:
         raise Unsupported(f"there is no algorithm {name!r}; the names are {', '.join(NAMES)}")

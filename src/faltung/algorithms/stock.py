@@ -22,6 +22,14 @@ from faltung.problem import Problem, TensorSpec
 OPERATORS = ("convolution", "_convolution", "convolution_backward")
 _CACHE_LINE = 64
 _TF32_CONFLICT = "PyTorch's gradients follow torch.backends.cudnn.conv.fp32_precision, which allows TF32"
+_ON_GPU = Candidate("torch", None, unknown=frozenset(ATTRIBUTES))
+_ON_CPU = Candidate(
+    "torch",
+    None,
+    frozenset({"deterministic"}),
+    frozenset(ATTRIBUTES) - {"deterministic", "tensor_core"},
+    any_alignment=True,
+)
 
 
 class _Guard(threading.local):
@@ -76,28 +84,24 @@ def _is_backward_call(problem: Problem) -> bool:
 
 def _arguments(problem: Problem) -> _Arguments | None:
     """The geometry in PyTorch's terms, or None where it has no words for it."""
-    transposed = _is_transposed_call(problem)
-    spare = tuple(p - q for p, q in zip(problem.padding, problem.padding_after, strict=True))
-    for padding, extra, stride, dilation in zip(
-        problem.padding, spare, problem.stride, problem.dilation, strict=True
-    ):
-        if padding < 0 or not 0 <= extra < (max(stride, dilation) if transposed else stride):
+    p, transposed, spare = problem, _is_transposed_call(problem), []
+    for i, after in enumerate(p.padding_after):
+        spare.append(p.padding[i] - after)
+        if p.padding[i] < 0 or not 0 <= spare[i] < (
+            max(p.stride[i], p.dilation[i]) if transposed else p.stride[i]
+        ):
             return None
-    if problem.flip:
-        return None
-    output_padding = spare if transposed else (0,) * problem.rank
-    return _Arguments(
-        problem.stride, problem.padding, problem.dilation, transposed, output_padding, problem.groups
-    )
-
-
-def _is_one_call(problem: Problem) -> bool:
+    output_padding = tuple(spare) if transposed else (0,) * len(spare)
     return (
-        problem.epilogue.at_most_bias
-        and problem.epilogue.bias in (None, problem.dtype)
-        and problem.result.dtype == problem.dtype
-        and _arguments(problem) is not None
+        None if p.flip else _Arguments(p.stride, p.padding, p.dilation, transposed, output_padding, p.groups)
     )
+
+
+def _one_call(problem: Problem) -> _Arguments | None:
+    """The arguments of the call that does all of a problem, if there is one."""
+    epilogue, dtype = problem.epilogue, problem.dtype
+    is_plain = epilogue.at_most_bias and epilogue.bias in (None, dtype) and problem.result.dtype == dtype
+    return _arguments(problem) if is_plain else None
 
 
 def _must_refuse_tf32(problem: Problem) -> bool:
@@ -118,12 +122,11 @@ def _on_cache_line(tensor: Tensor) -> Tensor:
 class _OneCall(Runner):
     """Neither `_convolution` nor `convolution_backward` comes back through the dispatcher's overrides."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, arguments: _Arguments | None) -> None:
         super().__init__(problem)
         self._is_backward = _is_backward_call(problem)
         self._name = "convolution_backward" if self._is_backward else "_convolution"
         self._kernel = stock_kernel(self._name, problem.device.is_gpu)
-        arguments = _arguments(problem)
         assert arguments is not None
         self._arguments = arguments
         self._result = problem.result
@@ -198,7 +201,8 @@ class _Padded(Runner):
         )
         w = problem.w
         w = TensorSpec.dense(w.shape, w.dtype, not w.is_channels_first and w.is_channels_last)
-        self._inner = _OneCall(replace(problem, x=self._x, w=w, padding=(0,) * problem.rank, flip=False))
+        inner = replace(problem, x=self._x, w=w, padding=(0,) * problem.rank, flip=False)
+        self._inner = _OneCall(inner, _arguments(inner))
         self._flipped = tuple(range(2, 2 + problem.rank)) if problem.flip else ()
 
     def _flip(self, weight: Tensor) -> Tensor:
@@ -228,19 +232,20 @@ class Stock:
             raise Unsupported(f"{candidate_id!r} is not a candidate of torch, whose only id is 'torch'")
         if problem.is_integer:
             raise Unsupported("PyTorch has no integer convolution with int32 sums")
-        called = problem if _is_one_call(problem) else raw_problem(problem)
-        if _must_refuse_tf32(problem) and _is_backward_call(called) and _cudnn_allows_tf32():
-            raise Unsupported(_TF32_CONFLICT)
-        if problem.device.is_gpu:
-            return Candidate(self.name, None, unknown=frozenset(ATTRIBUTES))
-        unknown = frozenset(ATTRIBUTES) - {"deterministic", "tensor_core"}
-        return Candidate(self.name, None, frozenset({"deterministic"}), unknown, any_alignment=True)
+        if not problem.device.is_gpu:
+            return _ON_CPU
+        if _must_refuse_tf32(problem) and _cudnn_allows_tf32():
+            called = problem if _one_call(problem) else raw_problem(problem)
+            if _is_backward_call(called):
+                raise Unsupported(_TF32_CONFLICT)
+        return _ON_GPU
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
-        if _is_one_call(problem):
-            return _OneCall(problem)
+        if arguments := _one_call(problem):
+            return _OneCall(problem, arguments)
         raw = raw_problem(problem)
-        return Finished(problem, _OneCall(raw) if _is_one_call(raw) else _Padded(raw))
+        arguments = _one_call(raw)
+        return Finished(problem, _OneCall(raw, arguments) if arguments else _Padded(raw))
 
 
 ALGORITHM = Stock()

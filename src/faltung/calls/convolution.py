@@ -103,13 +103,18 @@ def expected_gradients(layer: Convolution, forward: Problem, wanted: Sequence[bo
 
 def plan_forward(layer: Convolution, tail: Tail, tensors: ForwardTensors, earlier: int) -> selection.Plan:
     """While a new layer is tuned, the kernels of the gradients that it will need compile."""
-    assert layer.policy is not None
-    problem = forward_problem(layer, tail, tensors)
-    wanted = [tensor is not None and tensor.requires_grad for tensor in (tensors.x, tensors.w, tensors.bias)]
-    if any(wanted) and torch.is_grad_enabled() and selection.will_search(problem, layer.policy):
+    problem, policy = forward_problem(layer, tail, tensors), layer.policy
+    assert policy is not None
+    is_training = torch.is_grad_enabled()
+
+    def prefetch_gradients() -> None:
+        wanted = [
+            is_training and t is not None and t.requires_grad for t in (tensors.x, tensors.w, tensors.bias)
+        ]
         for gradient in expected_gradients(layer, problem, wanted).values():
-            selection.prefetch(gradient, layer.policy)
-    return selection.plan_for(problem, layer.policy, earlier=earlier)
+            selection.prefetch(gradient, policy)
+
+    return selection.plan_for(problem, policy, earlier=earlier, before_search=prefetch_gradients)
 
 
 def _allocator_on(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:

@@ -20,7 +20,7 @@ _NAME = "faltung_replay"
 _SOURCES = Path(__file__).with_name("native")
 
 
-def _binary_path() -> Path:
+def binary_path() -> Path:
     """In Triton's cache, beside the kernels: the store holds no code."""
     from triton import knobs
 
@@ -42,14 +42,14 @@ def _command(target: Path) -> str:
 
 
 def is_built() -> bool:
-    return importlib.util.find_spec("triton") is not None and _binary_path().exists()
+    return importlib.util.find_spec("triton") is not None and binary_path().exists()
 
 
 class Build:
     """Making one starts the compiler, unless the binary is there. It finishes even if this process ends."""
 
     def __init__(self) -> None:
-        self._path, self._process = _binary_path(), None
+        self._path, self._process = binary_path(), None
         if not self._path.exists():
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._messages = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115

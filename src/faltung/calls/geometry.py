@@ -30,18 +30,19 @@ def is_whole(value: Any) -> bool:
 
 
 def whole(name: str, value: Any, least: int | None = None) -> int:
-    if not is_whole(value):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    value = value if isinstance(value, int | torch.SymInt) else value.__index__()
+    if not isinstance(value, (int, torch.SymInt)):
+        if not is_whole(value):
+            raise TypeError(f"{name} must be an int, not {value!r}")
+        value = value.__index__()
     if least is not None and value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
     return value
 
 
 def _each_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    if is_whole(value):
-        return (value,) * rank
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, (list, tuple)):
+        if is_whole(value):
+            return (value,) * rank
         raise TypeError(f"{name} must be an int or one for each axis, not {value!r}")
     if len(value) not in (1, rank):
         raise ValueError(f"{name} must have one entry for each of the {rank} spatial axes, not {value!r}")
@@ -53,7 +54,9 @@ def per_axis(name: str, value: PerAxis, rank: int, least: int) -> Ints:
 
 
 def _padding_pair(entry: Any) -> tuple[int, int]:
-    pair = entry if isinstance(entry, list | tuple) else (entry, entry)
+    if isinstance(entry, int):
+        return entry, entry
+    pair = entry if isinstance(entry, (list, tuple)) else (entry, entry)
     if len(pair) != 2:
         raise ValueError(f"padding for an axis must be an int or a (before, after) pair, not {entry!r}")
     return whole("padding", pair[0]), whole("padding", pair[1])
@@ -126,18 +129,18 @@ def make_geometry(
         raise ValueError(
             f"output_padding={output_padding} must be smaller than stride={stride} or dilation={dilation}"
         )
-    pairs = padding_pairs(padding, rank)
-    axes = [
-        _axis(
-            x_shape[2 + i], (w_shape[2 + i] - 1) * dilation[i] + 1, stride[i], pairs[i], transposed, added[i]
-        )
-        for i in range(rank)
-    ]
-    before, size = tuple([axis[0] for axis in axes]), tuple([axis[1] for axis in axes])
+    pairs, before, size = padding_pairs(padding, rank), [], []
+    for i in range(rank):
+        extent = (w_shape[2 + i] - 1) * dilation[i] + 1
+        axis = _axis(x_shape[2 + i], extent, stride[i], pairs[i], transposed, added[i])
+        before.append(axis[0])
+        size.append(axis[1])
     if any([length < 1 for length in size]):
         raise ValueError(
-            f"the output would have size {size}: x of shape {x_shape} is too small for the kernel "
+            f"the output would have size {tuple(size)}: x of shape {x_shape} is too small for the kernel "
             f"{w_shape[2:]} with padding={padding!r} and dilation={dilation}"
         )
     y_shape = (x_shape[0], w_shape[1] * groups if transposed else w_shape[0], *size)
-    return Geometry(x_shape, w_shape, y_shape, stride, before, dilation, groups, bool(transposed), bool(flip))
+    return Geometry(
+        x_shape, w_shape, y_shape, stride, tuple(before), dilation, groups, bool(transposed), bool(flip)
+    )

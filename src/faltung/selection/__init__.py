@@ -9,7 +9,6 @@ from faltung.selection.plan import (
     plan_for,
     prefetch,
     reset,
-    will_search,
 )
 from faltung.selection.report import Explanation
 from faltung.selection.usage import Stats, stats
@@ -26,5 +25,4 @@ __all__ = [
     "prefetch",
     "reset",
     "stats",
-    "will_search",
 ]

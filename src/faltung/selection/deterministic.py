@@ -44,13 +44,17 @@ class FixedSearch:
         self.listing = Listing(shapes.batch_free(problem) if self._invariant else self._aligned, policy)
         self._evidence_for = functools.partial(Evidence, store=Store(policy), verdicts=verdicts, reuse=reuse)
         self.evidence = self._evidence_for(self._aligned)
+        # What the rules see in place of the problem.
+        self._ranked = shapes.representative(
+            shapes.with_batch(self._aligned, 2) if self._invariant else self._aligned
+        )
+        if self._invariant:
+            self._ranked = shapes.batch_free(self._ranked)
 
-    @staticmethod
-    def ranked_problem(problem: Problem, policy: Policy) -> Problem:
-        """What the rules see in place of a problem."""
-        if filtering.needs_batch_invariance(problem, policy):
-            return shapes.batch_free(shapes.representative(shapes.with_batch(shapes.aligned(problem), 2)))
-        return shapes.representative(shapes.aligned(problem))
+    @property
+    def is_ranked(self) -> bool:
+        """Whether the rules have already ordered the candidates for its range of sizes."""
+        return self._ranked in self._ranges
 
     def choose(self) -> Choice:
         source, chosen = self._first_eligible()
@@ -73,7 +77,7 @@ class FixedSearch:
         )
 
     def prefetch(self) -> None:
-        if guess := Listing(self.ranked_problem(self.problem, self.policy), self.policy).quick_guess():
+        if guess := Listing(self._ranked, self.policy).quick_guess():
             self.evidence.trial.build(_rebuilt(guess.id, self._aligned))
 
     def refusal(self, candidate: Candidate) -> str | None:
@@ -110,7 +114,7 @@ class FixedSearch:
         raise nothing_serves(self.listing, self.evidence.record)
 
     def _ids_for_range(self) -> Iterator[str]:
-        ranked = self.ranked_problem(self.problem, self.policy)
+        ranked = self._ranked
         known = self._ranges.setdefault(ranked, [])
         if len(self._ranges) > _MOST_RANGES:
             del self._ranges[next(iter(self._ranges))]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from faltung.policy import Policy
 from faltung.problem import Ints, Problem
@@ -27,15 +26,15 @@ from faltung.selection.text import format_bytes
 MOST_FAMILIES = 4096
 _MOST_ANCHORS = 64
 
-families: OrderedDict[Hashable, Family] = OrderedDict()
+families: dict[Hashable, Family] = {}
 
 
 def family_for(problem: Problem, policy: Policy) -> Family:
     key = (shapes.family_of(problem), problem.device, policy)
-    family = families.pop(key, None) or Family(problem, policy)
-    families[key] = family
-    if len(families) > MOST_FAMILIES:
-        families.popitem(last=False)
+    if (family := families.get(key)) is None:
+        family = families[key] = Family(problem, policy)
+        if len(families) > MOST_FAMILIES:
+            del families[next(iter(families))]
     return family
 
 
@@ -53,18 +52,18 @@ class Family:
         """The sizes that have a record in the store, which has not been read yet."""
         return set() if self._policy.search == "heuristic" else Store(self._policy).sizes(self._member)
 
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self._pending)
+
     def search(self, problem: Problem, reuse: bool) -> Search | FixedSearch:
         if self._policy.deterministic:
             return FixedSearch(problem, self._policy, reuse, self._verdicts, self._ranges)
         return Search(problem, self._policy, reuse, self._verdicts)
 
-    def will_search(self, problem: Problem) -> bool:
-        """Whether choosing will list candidates, and wait for their kernels."""
-        if self._policy.deterministic:
-            return FixedSearch.ranked_problem(problem, self._policy) not in self._ranges
-        return self._policy.search != "background" and self._anchor_for(problem) is None
-
-    def choose(self, problem: Problem, reuse: bool, earlier: int) -> Choice:
+    def choose(
+        self, problem: Problem, reuse: bool, earlier: int, before_search: Callable[[], None] | None
+    ) -> Choice:
         policy = self._policy
         if reuse and not policy.deterministic:
             if self.replacements and problem in self.replacements:
@@ -76,8 +75,12 @@ class Family:
                 anchor = self._advanced(anchor, problem, earlier)
             if anchor and (choice := self._served_by(anchor, problem, earlier)):
                 return choice
+        search = self.search(problem, reuse)
+        if isinstance(search, FixedSearch) and search.is_ranked:
+            return self._decided(search, search.choose())
+        if before_search and (policy.deterministic or policy.search != "background"):
+            before_search()
         with running_on(problem.device):
-            search = self.search(problem, reuse)
             if reuse and policy.search == "background" and isinstance(search, Search):
                 return self._start_in_background(search)
             return self._decided(search, search.choose())

@@ -135,16 +135,26 @@ def search_for(problem: Problem, policy: Policy, reuse: bool) -> Search | FixedS
     return family_for(problem, policy).search(problem, reuse)
 
 
-def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True, earlier: int = 0) -> Plan:
+def plan_for(
+    problem: Problem,
+    policy: Policy,
+    *,
+    reuse: bool = True,
+    earlier: int = 0,
+    before_search: Callable[[], None] | None = None,
+) -> Plan:
     """The plan for a problem that has had `earlier` calls.
 
-    With `reuse=False` it is tuned and stored even if a nearby shape was.
+    With `reuse=False` it is tuned and stored even if a nearby shape was. `before_search` is called if the
+    choice takes more than what this process remembers.
     """
     capturing = is_capturing(problem.device)
     with exclusively():
         if capturing and (plan := _captured.get((problem, policy))):
             return plan
-        choice = family_for(problem, policy).choose(problem, reuse, 0 if capturing else earlier)
+        choice = family_for(problem, policy).choose(
+            problem, reuse, 0 if capturing else earlier, before_search
+        )
         plan = Plan(problem, policy, choice, capturing)
         if capturing:
             _captured[problem, policy] = plan
@@ -152,11 +162,6 @@ def plan_for(problem: Problem, policy: Policy, *, reuse: bool = True, earlier: i
         elif _captured:
             _captured.pop((problem, policy), None)
         return plan
-
-
-def will_search(problem: Problem, policy: Policy) -> bool:
-    with exclusively():
-        return family_for(problem, policy).will_search(problem)
 
 
 def prefetch(problem: Problem, policy: Policy) -> None:
