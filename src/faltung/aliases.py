@@ -43,7 +43,7 @@ MOVED = {
     "frontend.post_ops": "api.post_ops",
     "frontend.problems": "calls.problems",
     "frontend.replays": "calls.replay",
-    "frontend.running": "api.operators",
+    "frontend.running": "api.packed",
     "frontend.state": "calls.state",
     "frontend.switch": "hooks.switch",
     "kernels.bias_gradient": "kernels.shared.bias_gradient",

@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import faltung
 from faltung import compat, recording, selection
-from faltung.api import operators
+from faltung.api import packed
 from faltung.calls import extension, replay, serving, table
 from faltung.calls.call import Operator, Planned
 from faltung.hooks import switch
@@ -283,15 +283,16 @@ def test_the_operators_are_replayed_from_above_autograd_with_their_scalars(devic
         assert_close(y, scale * (w[..., 0].float().cpu() @ (x.float().cpu() - zero_point)).to(device))
 
     for above_autograd in (False, True):
-        replay.replayer.cover("faltung::conv", operators.FORWARD, above_autograd)
+        replay.replayer.cover("faltung::packed_conv", packed.FORWARD, above_autograd)
     try:
         call(2.0, 3)
         with no_python(), mock.patch.object(compat, "below_autograd"):
-            call(0.25, 7)
+            call(0.25, 3)
             assert not compat.below_autograd.called
     finally:
-        replay.replayer.uncover("faltung::conv")
-    assert replayed() == 2
+        replay.replayer.uncover("faltung::packed_conv")
+    call(0.25, 7)
+    assert replayed() == 3
 
 
 def test_convs_gradients_are_replayed(operands):

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from faltung import compat
-from faltung.api import fallback, operators, post_ops
-from faltung.api.operators import run_backward, run_forward
-from faltung.calls import replay
+from faltung.api import fallback, operators, packed, post_ops
+from faltung.api.packed import run_backward, run_forward
 from faltung.calls.convolution import Convolution, Gradients, MaybeTensor, Tail
 from faltung.compat import hidden_from_dynamo
 
@@ -173,27 +172,8 @@ def gradients(layer: Convolution, bias_grad: bool, *tensors: Any) -> Gradients:
     return operators.backward_operator(layer, bias_grad, *tensors)
 
 
-def _register(name: str, operator: Any, kernel_of: Any, differentiable: Any, aside: Any) -> None:
-    if _STEPS_ASIDE:
-        operators.library.impl(name, kernel_of(aside), "CompositeImplicitAutograd")
-        return
-    operators.register(name, operator)
-    operators.library.impl(name, kernel_of(differentiable), "Autograd")
-    for above_autograd in (False, True):
-        replay.replayer.cover(f"faltung::{name}", operator, above_autograd)
-
-
-_register(
-    "conv",
-    operators.FORWARD,
-    operators.forward_kernel,
-    _autograd_kernel(record_forward, operators.forward_operator),
-    fallback.convolve,
-)
-_register(
-    "conv_backward",
-    operators.BACKWARD,
-    operators.backward_kernel,
-    _autograd_kernel(record_backward, operators.backward_operator),
-    fallback.gradients,
-)
+if not _STEPS_ASIDE:
+    packed.register(
+        _autograd_kernel(record_forward, packed.forward_operator),
+        _autograd_kernel(record_backward, packed.backward_operator),
+    )

@@ -7,7 +7,7 @@ from torch import Tensor
 from faltung import compat
 from faltung.api.arguments import Arguments, autocast, prepare
 from faltung.api.autograd import are_plain, convolve, may_differentiate
-from faltung.api.operators import resolved, run_plan
+from faltung.api.packed import resolved, run_plan
 from faltung.api.post_ops import Sum
 from faltung.calls import replay
 from faltung.calls.call import Call, Operator, Planned

@@ -9,7 +9,7 @@ from torch import Tensor
 from faltung import compat, selection
 from faltung.api.arguments import Arguments, prepare
 from faltung.api.functions import conv
-from faltung.api.operators import resolved
+from faltung.api.packed import resolved
 from faltung.calls.convolution import ForwardTensors, expected_gradients, forward_problem
 from faltung.calls.state import settings_for
 from faltung.errors import FaltungError
