@@ -6,15 +6,23 @@ imports torch.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import importlib
+import inspect
 import os
 import pickle
+import re
+import struct
 import sys
 from typing import Any, NamedTuple
 
 from faltung import compat
 
 Path = tuple[int, ...]
+
+_PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
+_REGISTER_COUNT = 0x2F  # an attribute in a cubin's `.nv.info` section
 
 
 class Request(NamedTuple):
@@ -32,6 +40,12 @@ class Binary(NamedTuple):
     cubin: bytes
     threads: int
     shared_memory: int
+    parameters: tuple[int, ...] = ()  # the bytes of each
+    registers: int = 0  # of a thread
+    tensor_memory: int = 0  # columns
+    scratch: int = 0  # bytes of device memory for each program
+    launches_plainly: bool = True  # without clusters, a cooperative grid or an overlap with the kernel before
+    only_traps: bool = False
 
 
 def _optimise_for_a_gpu() -> None:
@@ -54,6 +68,11 @@ def _optimise_for_a_gpu() -> None:
     )
 
 
+@functools.cache
+def _patch_text() -> str:
+    return inspect.getsource(_optimise_for_a_gpu)
+
+
 def _make_cache_keys_repeatable() -> None:
     """Triton 3.6 puts a callee's constants in a kernel's cache key only if it hashed that callee before.
 
@@ -73,27 +92,62 @@ def _compile(request: Request) -> Any:
     from triton.backends.compiler import GPUTarget
 
     kernel = getattr(importlib.import_module(request.module), request.kernel)
-    source = (compat.GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
+    source: Any = (compat.GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(
         kernel,
         dict(request.signature),
         dict(request.constants),
         {path: [["tt.divisibility", factor]] for path, factor in request.multiples},
     )
+    # Triton can't see the patch, and would serve kernels that an earlier one compiled.
+    key = hashlib.sha256((source.hash() + _patch_text()).encode()).hexdigest()
+    source.hash = lambda: key
     return triton.compile(source, GPUTarget("cuda", request.architecture, 32), dict(request.options))
+
+
+def _registers(cubin: bytes) -> int:
+    (table,), (entry_size, count, names_at) = (
+        struct.unpack_from("<Q", cubin, 0x28),
+        struct.unpack_from("<3H", cubin, 0x3A),
+    )
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + i * entry_size) for i in range(count)]
+    names = sections[names_at][1]
+    at, size = next(
+        (at, size) for name, at, size in sections if cubin.startswith(b".nv.info\0", names + name)
+    )
+    end = at + size
+    while at < end:
+        form, attribute, length = struct.unpack_from("<BBH", cubin, at)
+        if attribute == _REGISTER_COUNT:
+            return struct.unpack_from("<I", cubin, at + 8)[0]  # after the function's symbol
+        at += 4 + length * (form == 4)  # the other forms hold their value in place of a length
+    raise ValueError("the cubin doesn't say how many registers it uses")
+
+
+def _describe(compiled: Any) -> Binary:
+    about = compiled.metadata
+    entry, _, body = compiled.asm["ptx"].partition(f".entry {about.name}(")[2].partition(")")
+    return Binary(
+        about.name,
+        compiled.kernel,
+        threads=32 * about.num_warps,
+        shared_memory=about.shared,
+        parameters=tuple(int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(entry)),
+        registers=_registers(compiled.kernel),
+        tensor_memory=about.tmem_size or 0,
+        scratch=(about.global_scratch_size or 0) + about.profile_scratch_size,
+        launches_plainly=about.num_ctas == 1 and not (about.launch_cooperative_grid or about.launch_pdl),
+        only_traps="trap;" in body and not re.search(r"\b(st|atom|red)\.", body),
+    )
 
 
 def _answer(request: Request) -> Binary | str:
     try:
-        compiled = _compile(request)
+        return _describe(_compile(request))
     except Exception as error:
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:
             causes.append(causes[-1].__cause__)
         return "\n".join(f"{type(cause).__name__}: {cause}" for cause in causes)
-    about = compiled.metadata
-    if about.global_scratch_size:
-        return "the kernel needs Triton's scratch allocator, which no workspace bound covers"
-    return Binary(about.name, compiled.kernel, 32 * about.num_warps, about.shared)
 
 
 def serve() -> None:
