@@ -87,7 +87,7 @@ def test_two_gradients_share_one_copy_and_hold_no_other(multiple, copies_of_grad
         Staged(dgrad, Exact(staged_problem(dgrad, "xwy")))(gradient, w, extras)
         result = Staged(wgrad, Exact(staged))(x, gradient, extras)
     assert sum(call.args[1] is gradient for call in fresh.call_args_list) == copies_of_gradient
-    assert [copy for _, copy in extras.shared_copies] == [staged.y]
+    assert [copy for _, copy, _ in extras.shared_copies] == [staged.y]
     assert_right(wgrad, Candidate("staged", 0), x, gradient, extras, result)
 
 

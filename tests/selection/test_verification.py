@@ -134,10 +134,45 @@ def test_partial_sums_in_half_precision_raise_no_alarm():
     assert passes(result)
 
 
+def truncated(tensor):
+    return (tensor.view(torch.int32) & ~0x1FFF).view(torch.float32)
+
+
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("seed", range(6))
+def test_own_kernels_must_round_both_operands_to_tf32(kind, seed):
+    problem = random_problem(seed, kind, channels=16, filters=16, groups=1, padding=0, tf32=True)
+    operands = random_operands(problem)
+    expected, rounded = Reference(problem, operands), reference.rounded_to_tf32
+    own = Candidate("implicit_gemm:64x32x32-w4-s3", 0)
+    wrapped, foreign = Candidate(f"split:batch2:{own.id}", 0, inner=own), Candidate("cudnn:eng1", 0)
+
+    def passes(candidate, first, second):
+        changed = operands._replace(first=first(operands.first), second=second(operands.second))
+        return expected.check(right_result(problem, changed), candidate).right
+
+    assert passes(own, rounded, rounded)
+    assert not passes(own, truncated, rounded)
+    assert not passes(wrapped, rounded, truncated)
+    assert passes(foreign, truncated, truncated)
+    assert passes(foreign, torch.clone, torch.clone)
+
+
+def test_a_long_tf32_sum_that_truncates_as_it_adds_raises_no_alarm():
+    problem = make_problem("wgrad", (2**16,), 1, batch=1, channels=8, filters=8, tf32=True)
+    operands = random_operands(problem)
+    x, y = (reference.rounded_to_tf32(tensor)[0].cpu().double().view(8, -1, 8) for tensor in operands[:2])
+    total = torch.zeros(8, 8, dtype=torch.float64)
+    for step in torch.einsum("ksp,csp->skc", y, x):
+        total = (total.add_(step).view(torch.int64) & -(2**29)).view(torch.float64)
+    result = total.float().view(problem.w.shape).to(operands.first.device)
+    assert Reference(problem, operands).check(result, Candidate("implicit_gemm:64x32x32-w4-s3", 0)).right
+
+
 def test_truncation_to_tf32_passes_only_where_it_is_allowed():
     problem = make_problem("forward", (64,), 3, channels=64)
     operands = random_operands(problem)
-    first, second = ((tensor.view(torch.int32) & ~0x1FFF).view(torch.float32) for tensor in operands[:2])
+    first, second = map(truncated, operands[:2])
     result = reference.convolve(problem, first, second).float()
     assert Reference(replace(problem, tf32=True), operands).check(result, DIRECT).right
     assert not Reference(problem, operands).check(result, DIRECT).right

@@ -23,6 +23,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from faltung.launch.arguments import TensorMap
 from faltung.launch.kernel import Launch
+from support import reference
 
 _rng = random.Random(0)
 _DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
@@ -92,6 +93,8 @@ class Barrier:
 class Descriptor:
     def __init__(self, tensor, description):
         self.values = tensor.detach().as_strided(description.shape, description.strides).float().numpy()
+        if description.tf32:
+            self.values = reference.rounded_to_tf32(torch.from_numpy(self.values)).numpy()
         self.dtype, self.layout, box = _DTYPES[tensor.dtype], None, list(description.box)
         self.block_type = types.SimpleNamespace(shape=box, nbytes=math.prod(box) * tensor.dtype.itemsize)
         self.itemsize, self.steps, self.sides = tensor.dtype.itemsize, description.steps, description.sides
@@ -174,7 +177,11 @@ def _allocate(dtype, shape, layout):
 
 
 def _mma(left, right, sums, is_async):
-    return _tensor(left.handle.data @ right.data + sums.handle.data)
+    """Tensor cores cut float32 to TF32, which holds the 16-bit types exactly."""
+    left, right = (
+        (data.view(numpy.int32) & -0x2000).view(numpy.float32) for data in (left.handle.data, right.data)
+    )
+    return _tensor(left @ right + sums.handle.data)
 
 
 class _Language(types.SimpleNamespace):

@@ -85,3 +85,9 @@ def apply_epilogue(problem, value, extras):
         else:
             value = ACTIVATIONS[step.name](value, step.alpha)
     return value
+
+
+def rounded_to_tf32(tensor):
+    """To 11 significant bits, half to even."""
+    fraction, exponent = torch.frexp(tensor.double())
+    return torch.ldexp((fraction * 2**11).round() / 2**11, exponent).float()

@@ -51,7 +51,7 @@ class Extras(NamedTuple):
     weight_zero_point: int | Tensor = 0  # per channel of the result: int32
     output_zero_point: int = 0
     # One dictionary given to both gradients of a layer lets them share a layout copy.
-    shared_copies: dict[tuple[int, TensorSpec], Tensor] | None = None
+    shared_copies: dict[tuple[int, TensorSpec, bool], Tensor] | None = None
 
 
 NO_EXTRAS = Extras()

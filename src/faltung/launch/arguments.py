@@ -42,6 +42,7 @@ class TensorMap:
     box: Ints  # as it lies in shared memory, which is all that the kernel knows of it
     steps: Ints  # between the elements of a box
     sides: Ints = ()  # of the box in the tensor, where its outer axes share the same rows out differently
+    tf32: bool = False  # float32 is rounded to TF32 as it is loaded
 
 
 @dataclass(slots=True, unsafe_hash=True)

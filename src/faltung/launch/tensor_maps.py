@@ -13,6 +13,7 @@ from faltung.problem import ALIGNMENT, Ints
 
 _BYTES, _MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {2: 1, 4: 2}  # by size: the engine only moves bits
+_TFLOAT32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
 _FETCH_128_BYTES = 2
 # Drivers up to this one set a flag on small tensors that makes the engine read past their end.
@@ -44,7 +45,7 @@ def encoding_of(tensor: TensorMap) -> Encoding:
     check(library().cuDriverGetVersion(ctypes.byref(version)))
     span = itemsize * sum((size - 1) * stride for size, stride in axes)
     return Encoding(
-        _UNSIGNED_TYPES[itemsize],
+        _TFLOAT32 if tensor.tf32 else _UNSIGNED_TYPES[itemsize],
         sizes,
         # The driver wants a valid stride even where the size is 1.
         tuple(stride * itemsize if size > 1 else ALIGNMENT for size, stride in axes[1:]),

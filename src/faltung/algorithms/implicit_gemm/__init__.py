@@ -9,7 +9,7 @@ import torch
 from faltung.algorithms.base import Candidate, Runner, Unsupported
 from faltung.algorithms.implicit_gemm import convolve, tiles, wgrad
 from faltung.algorithms.implicit_gemm.config import NAME, Config
-from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
+from faltung.algorithms.implicit_gemm.layout import collapsed, rounded_by_copies, with_copies
 from faltung.algorithms.shared.staging import Staged, staging_bytes
 from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.launch.kernel import triton_unavailable
@@ -77,12 +77,13 @@ class ImplicitGemm:
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         config = Config.parse(candidate.id)
         inner = _kernel_problem(problem, config)
-        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
-        return (
-            runner
-            if inner is problem or inner == problem
-            else Staged(problem, runner, partial_sums=config.split > 0)
+        rounded = rounded_by_copies(problem, inner, config.copies)
+        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(
+            inner, config, rounded
         )
+        if not rounded and (inner is problem or inner == problem):
+            return runner
+        return Staged(problem, runner, config.split > 0, rounded)
 
 
 ALGORITHM = ImplicitGemm()

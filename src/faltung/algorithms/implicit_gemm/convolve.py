@@ -36,7 +36,7 @@ from faltung.launch.arguments import (
     vector_strides,
 )
 from faltung.launch.kernel import Launch
-from faltung.problem import Problem, TensorSpec, joint_stride
+from faltung.problem import ROLES, Problem, TensorSpec, joint_stride
 
 MOST_RESIDENT_STEPS = 9
 
@@ -220,7 +220,7 @@ class Store:
         return hinted_together(strides, spec.vector_length if live[1] == 1 else self.run)
 
 
-def _launch(problem: Problem, config: Config, stores_vectors: bool) -> Launch:
+def _launch(problem: Problem, config: Config, rounded: str, stores_vectors: bool) -> Launch:
     from faltung.kernels.implicit_gemm.convolve import Channels, Form, Layout, convolve
 
     source, w, target, epilogue = problem.first, problem.w, problem.result, problem.epilogue
@@ -262,6 +262,8 @@ def _launch(problem: Problem, config: Config, stores_vectors: bool) -> Launch:
         weight_depth_axis=int((weight_strides[0] or math.inf) <= (weight_strides[1] or math.inf)),
         columns_are_filters=problem.kind == "forward" or config.pack == 1,
         tf32=problem.tf32,
+        rounds_source=problem.tf32 and ROLES[problem.kind][0] not in rounded,
+        rounds_weights=problem.tf32 and "w" not in rounded,
         wide=tiling.rows * config.band >= 2**30
         or needs_wide_offsets(source, w, target, *[step.tensor for step in epilogue.sums]),
     )
@@ -300,9 +302,10 @@ def _launch(problem: Problem, config: Config, stores_vectors: bool) -> Launch:
 
 
 class Convolve(Runner):
-    def __init__(self, problem: Problem, config: Config) -> None:
+    def __init__(self, problem: Problem, config: Config, rounded: str) -> None:
+        """`rounded` names the operands that hold TF32 values already."""
         super().__init__(problem)
-        self._launch = _launch(collapsed(problem), config, not is_short_sequence(problem.result))
+        self._launch = _launch(collapsed(problem), config, rounded, not is_short_sequence(problem.result))
         self._epilogue_values = epilogue_values(problem.epilogue)
         names = ("input_zero_point", "weight_zero_point")
         self._zero_points = [name for name in names if getattr(problem.epilogue, name)]

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from faltung.algorithms.implicit_gemm import convolve, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.layout import positions_adjacent
-from faltung.integers import ceil_div
-from faltung.problem import Problem, TensorSpec
+from faltung.integers import ceil_div, power_of_two_from
+from faltung.launch.limits import TENSOR_MEMORY_COLUMNS, has_tensor_memory
+from faltung.problem import ROLES, Problem, TensorSpec
 
 
 class Rates(NamedTuple):
@@ -25,6 +26,7 @@ class Rates(NamedTuple):
     load: float = 6.19  # a warp's load
     plain_load: float = 9.23  # one too narrow to be copied in the background
     turn: float = 7.18  # 32 elements of an operand whose depth isn't innermost, unless they have 16 bits
+    rounding: float = 0.8  # 32 elements rounded to TF32 in registers; from its instructions, not fitted
     store: float = 6.75
     step: float = 5.2  # a warp's bookkeeping in the loop
     locate: float = 4.3  # a warp's work to find a row on one axis
@@ -55,6 +57,8 @@ class Work(NamedTuple):
     right_share: float
     result_share: float
     turned: int  # rows and columns of the operands whose depth isn't innermost
+    rounded_rows: int  # that the kernel rounds to TF32 in each step
+    rounded_columns: int
     partial_bytes: int = 0
 
 
@@ -90,6 +94,8 @@ def _convolve_work(problem: Problem, config: Config) -> Work:
         left_share=used_depth * tiling.steps / steps,
         right_share=in_band * used_columns / config.pack,
         turned=config.rows * positions_adjacent(problem.first) + config.columns * weights_turned,
+        rounded_rows=config.rows * (problem.tf32 and ROLES[problem.kind][0] not in config.copies),
+        rounded_columns=config.columns * (problem.tf32 and "w" not in config.copies and not config.resident),
         # A phase fills only part of each memory sector that it writes.
         result_share=used_columns
         * (min(last.phases, 8) * 2 if last.phases > problem.result.strides[-1] else 1),
@@ -111,6 +117,8 @@ def _wgrad_work(problem: Problem, config: Config) -> Work:
         result_share=1 / config.pack,
         turned=config.rows * (not positions_adjacent(problem.x))
         + config.columns * (not positions_adjacent(problem.y)),
+        rounded_rows=config.rows * (problem.tf32 and "x" not in config.copies),
+        rounded_columns=config.columns * (problem.tf32 and ("y" not in config.copies or problem.bias_grad)),
         partial_bytes=tiling.workspace,
     )
 
@@ -132,19 +140,29 @@ def shared_bytes(problem: Problem, config: Config, work: Work) -> int:
 
 
 def registers(problem: Problem, config: Config, work: Work) -> float:
-    """A thread keeps its sums, and an address and a mask for each of its loads."""
+    """A thread keeps its sums, an address and a mask for each load, and the rows that it rounds."""
     loads = config.depth * (config.rows / work.left_vector + config.columns / work.right_vector)
     if config.resident:
         loads = config.rows * config.depth * work.steps / work.left_vector
     sums = config.columns * (config.rows + config.depth * problem.bias_grad)
-    return 32 + (sums + 3 * loads) / (32 * config.warps)
+    rounded = 2 * work.rounded_rows * config.depth * (work.steps if config.resident else 1)
+    return 32 + (sums + 3 * loads + rounded) / (32 * config.warps)
+
+
+def tensor_memory(problem: Problem, config: Config, work: Work) -> int:
+    """An upper bound on its columns of 128 words. With resident weights, each step gets sums of its own."""
+    if not has_tensor_memory(problem.device) or (problem.dtype.itemsize == 4 and not problem.tf32):
+        return 0
+    words = config.rows * config.columns + work.rounded_rows * config.depth
+    return power_of_two_from(ceil_div(words * (int(work.steps) if config.resident else 1), 128))
 
 
 def slots(problem: Problem, config: Config, work: Work) -> int:
     """How many programs fit on a multiprocessor at once."""
     by_registers = 2048 // (config.warps * min(255, int(registers(problem, config, work)) + 16))
     by_memory = (problem.device.shared_memory or 2**17) // (shared_bytes(problem, config, work) + 512)
-    return max(1, min(by_registers, by_memory))
+    by_tensor_memory = TENSOR_MEMORY_COLUMNS // (tensor_memory(problem, config, work) or 1)
+    return max(1, min(by_registers, by_memory, by_tensor_memory))
 
 
 def microseconds(
@@ -162,6 +180,8 @@ def microseconds(
     located = problem.rank * config.rows * config.depth / work.left_vector / 32
     bookkeeping = rates.step * config.warps * problem.rank + rates.bias * problem.bias_grad * right / 32
     turning = rates.turn * work.turned * config.depth / 32 * (size != 2)
+    # Rounded columns also go back to shared memory.
+    turning += rates.rounding * (work.rounded_rows + 2 * work.rounded_columns) * config.depth / 32
     issue = turning + rates.load * loads + rates.plain_load * plain_loads + bookkeeping
     stored_bytes = config.rows * config.columns * work.result_share * problem.result.dtype.itemsize
     busy = (

@@ -83,6 +83,21 @@ def weight_walk(problem: Problem, strides: Ints) -> tuple[int, Ints]:
     return last, tuple(-stride for stride in strides)
 
 
+def rounded_by_copies(problem: Problem, staged: Problem, copies: str) -> str:
+    """The operands that their copies round to TF32. That is free, while the kernel pays for it in each step.
+
+    Weights are small, so their copy is worth making for that alone. A bias gradient sums y as it was given.
+    """
+    if not problem.tf32:
+        return ""
+    operands = ROLES[problem.kind][: 1 if staged.bias_grad else 2]
+    return "".join(
+        role
+        for role in operands
+        if role in copies and (role == "w" or staged.spec(role) != problem.spec(role))
+    )
+
+
 def with_copies(problem: Problem, copies: str) -> Problem:
     """The problem on copies of the named tensors that the kernel can move in whole vectors."""
     if not copies:

@@ -12,6 +12,7 @@ from faltung.algorithms.implicit_gemm import convolve, cost, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
 from faltung.integers import ceil_div, power_of_two_from
+from faltung.launch.limits import TENSOR_MEMORY_COLUMNS
 from faltung.problem import ROLES, Problem
 
 LISTED = 12
@@ -19,12 +20,16 @@ SIMILAR_PENALTY = 1.12  # on a guess, for each better one of its kind, so that a
 
 
 def _copy_sets(problem: Problem) -> list[str]:
-    """No copies, and each set of tensors whose copies all differ from the originals."""
+    """No copies, and each set of tensors whose copies all differ from the originals, if only by rounding."""
     roles = "xy" if problem.kind == "wgrad" else "xwy"
 
     def is_useful(copies: str) -> bool:
         staged = with_copies(problem, copies)
-        pairs = ((problem.spec(role), staged.spec(role)) for role in ROLES[problem.kind] if role in copies)
+        pairs = (
+            (problem.spec(role), staged.spec(role))
+            for role in ROLES[problem.kind]
+            if role in copies and not (role == "w" and problem.tf32)
+        )
         return all(
             (original.shape, original.live_strides, original.aligned) != (copy.shape, copy.live_strides, True)
             for original, copy in pairs
@@ -126,6 +131,7 @@ def _guesses(problem: Problem) -> dict[Config, float]:
                 fits = (
                     cost.shared_bytes(seen, config, work) <= room
                     and cost.registers(seen, config, work) <= 256
+                    and cost.tensor_memory(seen, config, work) <= TENSOR_MEMORY_COLUMNS
                 )
                 is_idle = (config.split and not work.partial_bytes) or (config.resident and work.tiles == 1)
                 if fits and not is_idle:

@@ -147,7 +147,7 @@ def _axis_arguments(
     return {"axes": tuple(axes), "guards": guards, "AXES": len(axes)}
 
 
-def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSpec) -> Launch:
+def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSpec, rounded: str) -> Launch:
     """`result` is the weights themselves, or the first split's partial sums."""
     from faltung.kernels.implicit_gemm.wgrad import Channels, weight_gradient
 
@@ -193,6 +193,8 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
         "Y_DEPTH_AXIS": int(positions_adjacent(y)),
         "CHAIN": chain if tiling.boxes_per_split > chain else 0,
         "TF32": problem.tf32,
+        "ROUNDS_X": problem.tf32 and "x" not in rounded,
+        "ROUNDS_Y": problem.tf32 and "y" not in rounded,
         "WIDE": needs_wide_offsets(x, y, result, partial_sums),
     }
     grid = (tiling.tiles * tiling.splits,)
@@ -204,12 +206,15 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
 class WeightGradient(Runner):
     """Its bias gradient is the sum of y, so a transposed layer's is not its job."""
 
-    def __init__(self, problem: Problem, config: Config) -> None:
+    def __init__(self, problem: Problem, config: Config, rounded: str) -> None:
+        """`rounded` names the operands that hold TF32 values already."""
         super().__init__(problem)
         problem = collapsed(problem)
         tiling = Tiling(problem, config)
         partial = partial_weights(problem)
-        self._multiply = _multiply(problem, config, tiling, partial if tiling.splits > 1 else problem.w)
+        self._multiply = _multiply(
+            problem, config, tiling, partial if tiling.splits > 1 else problem.w, rounded
+        )
         self._sum_splits = (
             sum_splits_launch(problem, tiling.splits, tiling.most_splits) if tiling.splits > 1 else None
         )

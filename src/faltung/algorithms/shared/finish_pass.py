@@ -42,7 +42,7 @@ def _suits_flat(specs: list[TensorSpec]) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _kernel_call(
-    source: TensorSpec, target: TensorSpec, epilogue: Epilogue
+    source: TensorSpec, target: TensorSpec, epilogue: Epilogue, to_tf32: bool
 ) -> tuple[Any, int, dict[str, Any], int]:
     """The kernel, its programs, arguments and warps. Weights repeat across sizes, data across layers."""
     from faltung.kernels.shared.finish_pass import copy_tiles, finish_flat
@@ -87,13 +87,22 @@ def _kernel_call(
             "SOURCE_SCATTERED": rows.scattered(source),
             "TARGET_SCATTERED": rows.scattered(target),
             "FINISH": finishes,
+            "TO_TF32": to_tf32,
         }
     return kernel, programs, arguments, 8 if finishes else 4
 
 
 class KernelPass:
-    def __init__(self, source: TensorSpec, target: TensorSpec, epilogue: Epilogue, device: Device) -> None:
-        kernel, programs, arguments, warps = _kernel_call(source, target, epilogue)
+    def __init__(
+        self,
+        source: TensorSpec,
+        target: TensorSpec,
+        epilogue: Epilogue,
+        device: Device,
+        to_tf32: bool = False,
+    ) -> None:
+        """`to_tf32` is for a plain copy of float32, and rounds it."""
+        kernel, programs, arguments, warps = _kernel_call(source, target, epilogue, to_tf32)
         self._launch = Launch(kernel, (programs,), device, arguments, num_warps=warps)
         self._values = epilogue_values(epilogue)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner, Unsupported
 from faltung.algorithms.shared.finish import Finished, finish_workspace, raw_problem
-from faltung.algorithms.shared.finish_pass import make_pass
+from faltung.algorithms.shared.finish_pass import KernelPass, make_pass
 from faltung.devices import allocator
 from faltung.integers import round_up
 from faltung.problem import NO_EPILOGUE, ROLES, Device, Problem, Role, TensorSpec
@@ -56,10 +56,14 @@ def staging_bytes(problem: Problem, staged: Problem, partial_sums: bool = True) 
 class LayoutCopy:
     """Copy between any strides, with no workspace. The first two axes are cropped or padded with zeros."""
 
-    def __init__(self, source: TensorSpec, target: TensorSpec, device: Device) -> None:
-        self._pass = make_pass(source, target, NO_EPILOGUE, device)
+    def __init__(self, source: TensorSpec, target: TensorSpec, device: Device, to_tf32: bool = False) -> None:
+        self._pass = (
+            KernelPass(source, target, NO_EPILOGUE, device, to_tf32)
+            if to_tf32
+            else make_pass(source, target, NO_EPILOGUE, device)
+        )
         self._allocate = allocator(target.shape, target.strides, target.dtype, device)
-        self.target = target
+        self.target, self.to_tf32 = target, to_tf32
 
     def __call__(self, source: Tensor, target: Tensor) -> None:
         self._pass(source, target)
@@ -70,25 +74,31 @@ class LayoutCopy:
         return target
 
 
+def _gradient_operand(problem: Problem) -> int:
+    """Which operand of a backward pass is the layer's output gradient."""
+    return int(problem.kind == "wgrad" and not problem.transposed)
+
+
 class _OnCopies(Runner):
     """The inner runner, fed from operands laid out as `problem`'s."""
 
-    def __init__(self, problem: Problem, inner: Runner) -> None:
+    def __init__(self, problem: Problem, inner: Runner, rounded: str) -> None:
         super().__init__(inner.problem)
         self._write = inner.write
-        operands = ((problem.first, inner.problem.first), (problem.second, inner.problem.second))
-        self._copies = [
-            None if copy is original or copy == original else LayoutCopy(original, copy, problem.device)
-            for original, copy in operands
-        ]
-        # Which operand is the layer's output gradient.
-        self._gradient = 1 if problem.kind == "wgrad" and not problem.transposed else 0
+        self._copies: list[LayoutCopy | None] = []
+        for role in ROLES[problem.kind][:2]:
+            original, copy = problem.spec(role), inner.problem.spec(role)
+            is_copied = role in rounded or (copy is not original and copy != original)
+            self._copies.append(
+                LayoutCopy(original, copy, problem.device, role in rounded) if is_copied else None
+            )
+        self._gradient = _gradient_operand(problem)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         operands, shared = [first, second], extras.shared_copies
         for i, copy in enumerate(self._copies):
             if copy and shared is not None and i == self._gradient:
-                key = (operands[i].data_ptr(), copy.target)
+                key = (operands[i].data_ptr(), copy.target, copy.to_tf32)
                 if key not in shared:
                     shared[key] = copy.fresh(operands[i])
                 operands[i] = shared[key]
@@ -100,17 +110,20 @@ class _OnCopies(Runner):
 class Staged(Finished):
     """Copies in the operands whose specs differ from the inner runner's, and copies the result back.
 
-    If the inner runner's problem is a raw one, the copy back applies the epilogue.
+    If the inner runner's problem is a raw one, the copy back applies the epilogue. The operands named
+    in `rounded` are always copied, and rounded to TF32 on the way.
     """
 
-    def __init__(self, problem: Problem, inner_runner: Runner, partial_sums: bool = True) -> None:
-        super().__init__(problem, _OnCopies(problem, inner_runner), partial_sums)
-        inner = inner_runner.problem
-        self._gradient_copy = inner.output_gradient if problem.kind == "wgrad" else inner.first
+    def __init__(
+        self, problem: Problem, inner_runner: Runner, partial_sums: bool = True, rounded: str = ""
+    ) -> None:
+        super().__init__(problem, _OnCopies(problem, inner_runner, rounded), partial_sums)
+        gradient = ROLES[problem.kind][_gradient_operand(problem)]
+        self._gradient_copy = (inner_runner.problem.spec(gradient), gradient in rounded)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         shared = extras.shared_copies
         # A copy that this pass can't use would come on top of its stated workspace.
-        if shared and any(spec != self._gradient_copy for _, spec in shared):
+        if shared and any(key[1:] != self._gradient_copy for key in shared):
             shared.clear()
         super().write(first, second, result, extras)

@@ -7,6 +7,8 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.implicit_gemm.layout import positions_adjacent, unit_or_any
 from faltung.algorithms.sliding.config import Config
@@ -138,6 +140,7 @@ class Walk:
             box=(1,) * (len(shape) - 2) + (BOX, channels),
             steps=(*[reach.step for reach in self.reaches], 1) if stepped else (1,) * len(shape),
             sides=(*self.box, channels),
+            tf32=spec.dtype == torch.float32,
         )
 
     def arguments(

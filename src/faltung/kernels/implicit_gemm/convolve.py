@@ -22,7 +22,15 @@ import triton
 import triton.language as tl
 
 from faltung.kernels.implicit_gemm.fields import add_index, add_range, in_range, index_word, range_word
-from faltung.kernels.shared.common import along, divide, divide_runs, dot, offset_of, widen
+from faltung.kernels.shared.common import (
+    add_half_tf32_unit,
+    along,
+    divide,
+    divide_runs,
+    dot,
+    offset_of,
+    widen,
+)
 from faltung.kernels.shared.epilogue import finish
 
 
@@ -82,6 +90,8 @@ class Form(NamedTuple):
     weight_depth_axis: Any
     columns_are_filters: Any
     tf32: Any
+    rounds_source: Any  # to TF32; not where a copy has done so
+    rounds_weights: Any
     wide: Any
 
 
@@ -228,7 +238,8 @@ def _load_source(rows, depth, zero_point, layout, form):
     AXIS: tl.constexpr = 1 - form.source_row_axis
     mask = in_range(rows[1], along(depth[0], AXIS), layout.guards)
     tile = tl.load(rows[0] + along(depth[1], AXIS), mask=mask, other=0 if zero_point is None else zero_point)
-    return _signed(tl.trans(tile) if AXIS == 0 else tile)
+    tile = _signed(tl.trans(tile) if AXIS == 0 else tile)
+    return add_half_tf32_unit(tile) if form.rounds_source else tile
 
 
 @triton.jit
@@ -238,6 +249,8 @@ def _load_weights(columns, depth, channels, layout, form):
     if channels.per_group is not None:
         mask &= along(depth[3], AXIS) == columns[2]
     tile = tl.load(columns[0] + along(depth[2], AXIS), mask=mask, other=0)
+    if form.rounds_weights:
+        tile = add_half_tf32_unit(tile)
     return _signed(tl.trans(tile) if AXIS == 1 else tile)
 
 

@@ -11,7 +11,16 @@ import triton
 import triton.language as tl
 
 from faltung.kernels.implicit_gemm.fields import add_index, add_range, in_range, index_word, range_word
-from faltung.kernels.shared.common import along, divide, divide_runs, dot, inside, ordered_sum, widen
+from faltung.kernels.shared.common import (
+    add_half_tf32_unit,
+    along,
+    divide,
+    divide_runs,
+    dot,
+    inside,
+    ordered_sum,
+    widen,
+)
 
 
 class Axis(NamedTuple):
@@ -60,6 +69,8 @@ def _multiply_boxes(
     Y_DEPTH_AXIS: tl.constexpr,
     BIAS: tl.constexpr,
     TF32: tl.constexpr,
+    ROUNDS_X: tl.constexpr,
+    ROUNDS_Y: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     x_tile, x_indices, row_mask, reaches = x_side
@@ -96,6 +107,10 @@ def _multiply_boxes(
             y_total += right.to(tl.float32)
         if X_DEPTH_AXIS == 0:
             left = tl.trans(left)
+        if ROUNDS_X:
+            left = add_half_tf32_unit(left)
+        if ROUNDS_Y:
+            right = add_half_tf32_unit(right)
         if Y_DEPTH_AXIS == 1:
             right = tl.trans(right)
         total = dot(left, right, total, TF32)
@@ -134,6 +149,8 @@ def weight_gradient(
     Y_DEPTH_AXIS: tl.constexpr,
     CHAIN: tl.constexpr,  # boxes after which the sum restarts; 0 for never
     TF32: tl.constexpr,
+    ROUNDS_X: tl.constexpr,
+    ROUNDS_Y: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     rest, row_tile = divide(tl.program_id(0), row_tiles)
@@ -194,7 +211,8 @@ def weight_gradient(
     if CHAIN == 0:
         total, y_total = _multiply_boxes(
             first_box, end_box, x_side, y_side, axes, guards,
-            AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS, TF32, WIDE,
+            AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
+            TF32, ROUNDS_X, ROUNDS_Y, WIDE,
         )  # fmt: skip
     else:
         # Tensor cores truncate their running sum, so a long one shrinks. Ordinary additions join short ones.
@@ -202,7 +220,8 @@ def weight_gradient(
         for link in range(first_box, end_box, CHAIN):
             part, y_part = _multiply_boxes(
                 link, tl.minimum(link + CHAIN, end_box), x_side, y_side, axes, guards,
-                AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS, TF32, WIDE,
+                AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
+                TF32, ROUNDS_X, ROUNDS_Y, WIDE,
             )  # fmt: skip
             total += part
             y_total += y_part

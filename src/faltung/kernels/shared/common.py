@@ -49,7 +49,22 @@ def offset_of(coordinates, strides):
 
 
 @triton.jit
+def cut_to_tf32(values):
+    """What tensor cores read of a float32."""
+    return (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def add_half_tf32_unit(values):
+    """Cutting the result rounds the value to nearest. A float addition leaves NaN and infinity alone."""
+    power = (values.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)
+    return values + power * 2.0**-11
+
+
+@triton.jit
 def dot(a, b, total, TF32: tl.constexpr):
+    if INTERPRETED and TF32:
+        a, b = cut_to_tf32(a), cut_to_tf32(b)
     if INTERPRETED and a.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, total, input_precision="tf32" if TF32 else "ieee", out_dtype=total.dtype)

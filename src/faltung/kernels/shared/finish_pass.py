@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from faltung.kernels.shared.common import divide, offset_of, program
+from faltung.kernels.shared.common import add_half_tf32_unit, cut_to_tf32, divide, offset_of, program
 from faltung.kernels.shared.epilogue import finish
 
 
@@ -55,6 +55,7 @@ def copy_tiles(
     SOURCE_SCATTERED: tl.constexpr,
     TARGET_SCATTERED: tl.constexpr,
     FINISH: tl.constexpr,
+    TO_TF32: tl.constexpr,
     WIDE: tl.constexpr,
 ):
     """Any strides. What the target has beyond the source's rows and channels becomes zero."""
@@ -65,6 +66,8 @@ def copy_tiles(
     in_source = (channel < source_channels) & (row < source_rows)
     value = tl.load(tile_pointers(source, at, source_strides, SOURCE_SCATTERED), mask=in_source, other=0)
     mask = (channel < channels) & (row < rows)
+    if TO_TF32:
+        value = cut_to_tf32(add_half_tf32_unit(value))
     if FINISH:
         if value.dtype.is_floating():
             value = value.to(tl.float32)

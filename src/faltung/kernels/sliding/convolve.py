@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from faltung.kernels.shared.common import divide, offset_of, widen
+from faltung.kernels.shared.common import add_half_tf32_unit, divide, offset_of, widen
 from faltung.kernels.shared.epilogue import finish
 from faltung.kernels.sliding.walk import (
     BOX,
@@ -104,7 +104,10 @@ def _load_weights(walker, weight, tiles, first_column, source_channels, target_c
             tap_offset, exists = locate_tap(load, j, axes, form)
             loaded += (gl.load(weight + tap_offset + offsets, mask=mask & exists, other=0),)
         for j in gl.static_range(form.window):
-            tiles.index(load * form.window + j).store(loaded[j])
+            tile = loaded[j]
+            if tiles.dtype == gl.float32:  # the copy engine rounds the source
+                tile = add_half_tf32_unit(tile)
+            tiles.index(load * form.window + j).store(tile)
 
 
 @gluon.jit

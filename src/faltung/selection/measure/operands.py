@@ -56,6 +56,10 @@ def random_operands(problem: Problem, seed: int = 0) -> Operands:
         tensor = empty(spec, device)
         if spec.dtype.is_floating_point:
             flat(tensor).normal_(0, size, generator=generator)
+            if (
+                problem.tf32 and spec.dtype == torch.float32
+            ):  # no ties, so every way of rounding to nearest agrees
+                flat(tensor).view(torch.int32).bitwise_or_(1)
         else:
             reach = math.ceil(size)
             low = -reach if spec.dtype.is_signed else 0

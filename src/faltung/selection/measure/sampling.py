@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,8 @@ _POSITIONS = 48
 _CHANNELS = 8
 _TAPS = 5
 
+Widen = Callable[[Tensor], Tensor]  # an operand's values as float64
+
 
 class Sums(NamedTuple):
     """One row for each sampled element, on the CPU."""
@@ -29,17 +31,19 @@ class Sums(NamedTuple):
     scale: Tensor  # the root of its products' summed squares, which is the scale of its rounding errors
 
 
-def sampled_sums(problem: Problem, operands: Operands) -> Sums:
+def sampled_sums(problem: Problem, operands: Operands, to_tf32: bool = False) -> Sums:
+    """With `to_tf32`, of the operands rounded to nearest."""
+    widen = _rounded_to_tf32 if to_tf32 else Tensor.double
     rng = random.Random(0)
     if problem.kind == "wgrad":
-        return _weight_sums(problem, operands.first, operands.second, rng)
-    return _window_sums(problem, operands, rng)
+        return _weight_sums(problem, operands.first, operands.second, widen, rng)
+    return _window_sums(problem, operands, widen, rng)
 
 
 def sampled_bias_sums(gradient: Tensor) -> Sums:
     channels = np.array(_spread(gradient.shape[1], 4, random.Random(0)))
     index = torch.from_numpy(channels).to(gradient.device)
-    total = _sum_over_positions([(gradient, index)]).cpu()
+    total = _sum_over_positions([(gradient, index)], Tensor.double).cpu()
     return Sums(channels[:, None], total[0], total[1].sqrt())
 
 
@@ -47,6 +51,10 @@ def gather(tensor: Tensor, where: np.ndarray) -> Tensor:
     """The elements at the rows of `where`, as float64 on the CPU."""
     offsets = torch.from_numpy(where @ np.array(tensor.stride()))
     return flat(tensor)[offsets.to(tensor.device)].cpu().double()
+
+
+def _rounded_to_tf32(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) + 0x1000).bitwise_and_(-0x2000).view(torch.float32).double()
 
 
 def _spread(size: int, count: int, rng: random.Random) -> list[int]:
@@ -81,7 +89,7 @@ def _windows(problem: Problem, positions: np.ndarray) -> tuple[np.ndarray, np.nd
     return offsets, exists, weight_taps @ np.array(problem.w.strides[2:])
 
 
-def _window_sums(problem: Problem, operands: Operands, rng: random.Random) -> Sums:
+def _window_sums(problem: Problem, operands: Operands, widen: Widen, rng: random.Random) -> Sums:
     """Forward and dgrad. The axes are position, group, channel made, channel summed over, and tap."""
     first, weight, extras = operands
     device, result, forward = first.device, problem.result, problem.kind == "forward"
@@ -111,8 +119,8 @@ def _window_sums(problem: Problem, operands: Operands, rng: random.Random) -> Su
     for start, row in itertools.product(range(0, summed, step), range(0, len(positions), rows)):
         some = slice(row, row + rows)
         along = torch.arange(start, min(start + step, summed), device=device)[:, None]
-        left = flat(first)[first_offsets[some] + (group_starts + along) * problem.first.strides[1]].double()
-        right = flat(weight)[weight_offsets + along * summed_stride].double()
+        left = widen(flat(first)[first_offsets[some] + (group_starts + along) * problem.first.strides[1]])
+        right = widen(flat(weight)[weight_offsets + along * summed_stride])
         products = (left - extras.input_zero_point) * mask[some] * (right - zero_point)
         total[0, some] += products.sum((3, 4))
         total[1, some] += products.square_().sum((3, 4))
@@ -123,7 +131,7 @@ def _window_sums(problem: Problem, operands: Operands, rng: random.Random) -> Su
     return Sums(where, total[0], total[1].sqrt())
 
 
-def _weight_sums(problem: Problem, x: Tensor, y: Tensor, rng: random.Random) -> Sums:
+def _weight_sums(problem: Problem, x: Tensor, y: Tensor, widen: Widen, rng: random.Random) -> Sums:
     """Each element sums over every position, so a large problem gets few: some pairs of channels a tap."""
     count = max(4, min(24, 2**18 // terms_of(problem)))
     taps = _spread(problem.taps, _TAPS, rng)
@@ -141,7 +149,7 @@ def _weight_sums(problem: Problem, x: Tensor, y: Tensor, rng: random.Random) -> 
         x_channels = pairs[:, 0] // problem.group_filters * problem.group_channels + pairs[:, 1]
         index = torch.from_numpy(np.stack([x_channels, pairs[:, 0]])).to(x.device)
         in_x, in_y = _tap_window(problem, tap)
-        totals.append(_sum_over_positions([(x[in_x], index[0]), (y[in_y], index[1])]))
+        totals.append(_sum_over_positions([(x[in_x], index[0]), (y[in_y], index[1])], widen))
         in_w = [k - 1 - t for k, t in zip(problem.kernel, tap, strict=True)] if problem.flip else tap
         where += [[*pair, *in_w] for pair in pairs]
     total = torch.cat(totals, 1).cpu()
@@ -161,16 +169,16 @@ def _tap_window(problem: Problem, tap: Sequence[int]) -> tuple[tuple[slice, ...]
     return tuple(in_x), tuple(in_y)
 
 
-def _sum_over_positions(factors: list[tuple[Tensor, Tensor]]) -> Tensor:
+def _sum_over_positions(factors: list[tuple[Tensor, Tensor]], widen: Widen) -> Tensor:
     """The sums and summed squares of the product of some channels of each tensor."""
     tensor, index = factors[0]
     total = torch.zeros((2, len(index)), dtype=torch.float64, device=tensor.device)
     axes = (0, *range(2, tensor.dim()))
     for piece in _pieces((tensor.shape[0], *tensor.shape[2:]), _CHUNK // len(index)):
         product, *rest = (factor[piece[0], :, *piece[1:]][:, channels] for factor, channels in factors)
-        product = product.double()
+        product = widen(product)
         for factor in rest:
-            product *= factor
+            product *= widen(factor)
         total[0] += product.sum(axes)
         total[1] += product.square_().sum(axes)
     return total

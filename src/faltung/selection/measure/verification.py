@@ -6,10 +6,15 @@
 
 The bounds catch lost, doubled and misplaced terms. They leave room for every legitimate order and
 precision of sums, since a false alarm costs a fast candidate for good.
+
+TF32's own error would hide the bias of truncated operands. So Faltung's kernels, which promise to round them
+to nearest, are also compared with the sums of the rounded operands, about as closely as float32 is. Other
+libraries make no such promise.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -33,6 +38,8 @@ _TOLERANCES = {
     torch.bfloat16: (2.0**-4, 2.0**-2),
 }
 _TF32_TOLERANCES = (2.0**-7, 2.0**-4)
+_ROUNDED_TOLERANCE = 2.0**-12  # truncating one operand shrinks a sum by 1.4 times this
+_ROUNDING_ALGORITHMS = ("implicit_gemm", "sliding")
 _MOST_DRIFT = 2.0**-4
 _APPROXIMATE_FUNCTION = 2.0**-9  # hardware tanh, and GELU by way of it
 
@@ -43,16 +50,26 @@ class Verdict(NamedTuple):
     detail: str = ""  # where it is wrong
 
 
+class _Expected(NamedTuple):
+    value: Tensor
+    gain: Tensor | float  # on the sums' errors
+    slack: Tensor  # for the epilogue's own
+
+
 class Reference:
     """The right values for one set of operands: computed once, and compared with any number of results."""
 
     def __init__(self, problem: Problem, operands: Operands) -> None:
-        self._problem, self._extras = problem, operands.extras
+        self._problem, self._operands, self._extras = problem, operands, operands.extras
         self._sums = sampled_sums(problem, operands)
         self._bias_sums = None
         if problem.bias_grad:
             self._bias_sums = sampled_bias_sums(operands.first if problem.transposed else operands.second)
-        self._finish()
+        self._exact = self._finished(self._sums)
+
+    @functools.cached_property
+    def _rounded(self) -> _Expected:
+        return self._finished(sampled_sums(self._problem, self._operands, to_tf32=True))
 
     def check(self, result: Tensor, candidate: Candidate | None = None) -> Verdict:
         """Also checks the bias gradient in the operands' extras. No candidate means any method at all."""
@@ -61,10 +78,14 @@ class Reference:
         )
         if result.is_floating_point() and result.amax().isnan():
             return Verdict(False, None, "the result holds NaN, or was not all written")
-        slack = self._gain * self._sum_slack(self._sums, terms_of(self._problem), transforms) + self._slack
-        verdict = _compare(
-            "element", result, self._sums, self._expected, slack, self._extras.output_zero_point
-        )
+        terms = terms_of(self._problem)
+        verdict = self._compare(result, self._exact, self._sum_slack(self._sums, terms, transforms))
+        if verdict.right and self._problem.tf32 and _rounds_to_nearest(candidate):
+            # With so tight a tolerance, the drift must cover a running sum that strays far from its end.
+            share = _ROUNDED_TOLERANCE + 4 * _drift(self._problem, terms)
+            closely = self._compare(result, self._rounded, share * _sizes(self._sums, 0.0))
+            if not closely.right:
+                return Verdict(False, verdict.error, f"{closely.detail}, as operands rounded to TF32 give")
         if verdict.right and self._bias_sums:
             sums, gradient = self._bias_sums, self._problem.output_gradient
             assert self._extras.bias_grad is not None
@@ -78,16 +99,17 @@ class Reference:
         if problem.is_integer:
             return torch.zeros_like(sums.value)
         tolerance = (_TF32_TOLERANCES if problem.tf32 else _TOLERANCES[problem.dtype])[transforms]
-        # Tensor cores truncate as they add, so a long sum drifts in proportion to its length.
-        drift = min(terms * _working_precision(problem) / 8, _MOST_DRIFT)
         # A transform spreads its errors over a tile, even to elements that only padding reaches.
-        floor = max(_root_mean_square(sums.scale), 2.0**-6 * transforms)
-        return (tolerance + drift) * torch.maximum(sums.scale, sums.value.abs()).clamp(min=floor)
+        return (tolerance + _drift(problem, terms)) * _sizes(sums, 2.0**-6 * transforms)
 
-    def _finish(self) -> None:
+    def _compare(self, result: Tensor, expected: _Expected, sum_slack: Tensor) -> Verdict:
+        slack = expected.gain * sum_slack + expected.slack
+        return _compare("element", result, self._sums, expected.value, slack, self._extras.output_zero_point)
+
+    def _finished(self, sums: Sums) -> _Expected:
         """Apply the epilogue, and follow how much it can magnify and add to the sums' errors."""
-        problem, extras, where = self._problem, self._extras, self._sums.where
-        value, channels = self._sums.value, where[:, 1:2]
+        problem, extras, where = self._problem, self._extras, sums.where
+        value, channels = sums.value, where[:, 1:2]
         exact = problem.epilogue.bias in (None, torch.int32) and not (
             problem.epilogue.scale or problem.epilogue.steps
         )
@@ -111,7 +133,23 @@ class Reference:
                 tensor, factor = next(summed)
                 value = value + factor * gather(tensor, where)
             slack = slack + rounding * value.abs()
-        self._expected, self._gain, self._slack = value, gain, slack
+        return _Expected(value, gain, slack)
+
+
+def _rounds_to_nearest(candidate: Candidate | None) -> bool:
+    while candidate and candidate.inner:
+        candidate = candidate.inner
+    return candidate is not None and candidate.algorithm in _ROUNDING_ALGORITHMS
+
+
+def _drift(problem: Problem, terms: int) -> float:
+    """Tensor cores truncate as they add, so a long sum drifts in proportion to its length."""
+    return min(terms * _working_precision(problem) / 8, _MOST_DRIFT)
+
+
+def _sizes(sums: Sums, least: float) -> Tensor:
+    """What each sum's errors are in proportion to."""
+    return torch.maximum(sums.scale, sums.value.abs()).clamp(min=max(_root_mean_square(sums.scale), least))
 
 
 def _compare(
