@@ -1,0 +1,179 @@
+"""Rerun a seeded sample of each kernel's GPU tests under compute-sanitizer's memcheck and racecheck.
+
+    python benchmarks/sanitize.py [--tests-per-kernel 6] [--seed 1] [--sanitizer PATH]
+
+A plain run first notes which tests launch which kernels, and fills Triton's cache. The exit code is 1 on any
+finding or failed test, or if some kernel never ran under a tool. This file is also those runs' pytest plugin.
+"""
+
+import argparse
+import ast
+import json
+import os
+import random
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+TESTS = (
+    "tests/algorithms/test_bias_gradient.py",
+    "tests/algorithms/test_depthwise.py",
+    "tests/algorithms/test_finish.py",
+    "tests/algorithms/test_implicit_gemm.py",
+    "tests/algorithms/test_sliding.py",
+    "tests/algorithms/test_staging.py",
+    "tests/algorithms/test_tf32.py",
+    "tests/pooling/test_pool_passes.py",
+)
+CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
+MOST_LAUNCHES = 40  # a test with more repeats itself, and would take minutes under racecheck
+
+_launched: list[str] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--share", default="0/1", help="i/n: run every nth test from the ith")
+    parser.addoption("--launches", help="a file for each passed test's launches")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    from faltung.launch.kernel import Launch
+
+    first, step = map(int, config.getoption("share").split("/"))
+    items[:] = items[first::step]
+    call = Launch.__call__
+
+    def note_and_call(launch: Any, *values: Any) -> None:
+        function = launch._kernel.fn
+        _launched.append(f"{function.__module__}.{function.__name__}")
+        call(launch, *values)
+
+    Launch.__call__ = note_and_call
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    _launched.clear()
+    yield
+    with open(item.config.getoption("launches"), "a") as file:
+        print(json.dumps([item.nodeid, _launched]), file=file)
+
+
+class Run(NamedTuple):
+    status: int
+    output: str
+    launches: dict[str, list[str]]  # by passed test
+
+
+def kernels() -> list[str]:
+    """The jitted functions that no other one uses."""
+    source = ROOT / "src"
+    trees = {path: ast.parse(path.read_text()) for path in sorted(source.glob("faltung/kernels/**/*.py"))}
+    used = {node.id for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return [
+        ".".join((*path.relative_to(source).with_suffix("").parts, node.name))
+        for path, tree in trees.items()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef)
+        and node.name not in used
+        and any(re.search(r"\.jit\b", ast.unparse(decorator)) for decorator in node.decorator_list)
+    ]
+
+
+def run_tests(prefix: list[str], arguments: list[str]) -> Run:
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(ROOT / "benchmarks"), str(ROOT / "src"), *sys.path]),
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that memcheck knows where each tensor ends
+        "LOCAL_WORLD_SIZE": str(os.cpu_count()),  # one compiler process each
+        "OMP_NUM_THREADS": "1",
+    }
+    with tempfile.NamedTemporaryFile("r") as notes:
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "sanitize", f"--launches={notes.name}"]
+        done = subprocess.run(
+            [*prefix, *command, *arguments],
+            cwd=ROOT,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        return Run(done.returncode, done.stdout, dict(map(json.loads, notes)))
+
+
+def survey(processes: int) -> list[Run]:
+    shares = (["-m", "not host and not large", f"--share={i}/{processes}", *TESTS] for i in range(processes))
+    with ThreadPoolExecutor(processes) as pool:
+        return list(pool.map(lambda arguments: run_tests([], arguments), shares))
+
+
+def sample(launches: dict[str, list[str]], count: int, seed: int) -> list[str]:
+    rng, chosen = random.Random(seed), set()
+    for kernel in kernels():
+        tests = [
+            test for test, seen in sorted(launches.items()) if kernel in seen and len(seen) <= MOST_LAUNCHES
+        ]
+        chosen.update(rng.sample(tests, min(count, len(tests))))
+    return sorted(chosen)
+
+
+def sanitize(sanitizer: str, tool: str, tests: list[str]) -> Run:
+    names = sorted({kernel.rpartition(".")[2] for kernel in kernels()})
+    prefix = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--target-processes", "application-only"]
+    prefix += ["--report-api-errors", "no"]  # libraries probe the driver with calls that may fail
+    prefix += [word for name in names for word in ("--kernel-name", f"kne={name}")]
+    return run_tests(prefix, tests)
+
+
+def report(tool: str, runs: list[Run]) -> bool:
+    """Print what one tool found, and say whether that is nothing."""
+    failed = [run for run in runs if run.status or CLEAN[tool] not in run.output]
+    ran = {kernel for run in runs for seen in run.launches.values() for kernel in seen}
+    missing = [kernel for kernel in kernels() if kernel not in ran]
+    for run in failed:
+        print(run.output[-3000:])
+    for kernel in missing:
+        print(f"{tool}: {kernel} never ran")
+    tests = sum(len(run.launches) for run in runs)
+    print(
+        f"{tool}: {tests} tests of {len(ran)} kernels passed; {len(failed)} of {len(runs)} processes failed"
+    )
+    return not (failed or missing)
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tests-per-kernel", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--processes", type=int, default=min(16, os.cpu_count() or 1))
+    parser.add_argument("--sanitizer", default="compute-sanitizer", help="it comes with the CUDA toolkit")
+    options = parser.parse_args(argv)
+    if not shutil.which(options.sanitizer):
+        parser.error(f"can't find {options.sanitizer}; put it on the PATH, or name it with --sanitizer")
+    plain = survey(options.processes)
+    for run in plain:
+        if run.status:
+            print(f"Tests fail without the sanitizer:\n{run.output[-1500:]}")
+    launches = {test: seen for run in plain for test, seen in run.launches.items()}
+    tests = sample(launches, options.tests_per_kernel, options.seed)
+    shares = min(len(tests), max(1, options.processes // len(CLEAN)))
+    with ThreadPoolExecutor(options.processes) as pool:
+        futures = {
+            tool: [pool.submit(sanitize, options.sanitizer, tool, tests[i::shares]) for i in range(shares)]
+            for tool in CLEAN
+        }
+    clean = [report(tool, [future.result() for future in runs]) for tool, runs in futures.items()]
+    return int(not all(clean) or any(run.status for run in plain))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
