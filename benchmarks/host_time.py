@@ -120,23 +120,28 @@ def new_threads(device: str) -> Row:
 
 
 def new_sizes() -> Row:
-    """Each call has a length that the process has never seen. oneDNN keeps what it builds for one."""
+    """What a pass costs at a length that the process has never seen, over what it costs at the next visit."""
     w, lengths = torch.randn(32, 32, 3, requires_grad=True), itertools.count(1000)
+    totals: dict[bool, list[float]] = {False: [], True: []}
 
-    def timed() -> float:
-        times = []
-        for length in itertools.islice(lengths, 10):
-            x, dy = torch.randn(1, 32, length, requires_grad=True), torch.randn(1, 32, length)
-            start = time.perf_counter()
-            torch.autograd.grad(F.conv1d(x, w, padding=1), (x, w), dy)
-            times.append((time.perf_counter() - start) / 3)
-        return statistics.median(times)
+    def a_pass(x: torch.Tensor, dy: torch.Tensor) -> float:
+        start = time.thread_time()
+        torch.autograd.grad(F.conv1d(x, w, padding=1), (x, w), dy)
+        return (time.thread_time() - start) / 3
 
-    row = in_turns(timed, timed, {"allow": ["torch"]}, 41)
-    return {
-        "call": "a pass at a new size on the CPU",
-        "added_us": round(row["us"] - row["stock_us"], 1),
-    } | row
+    def surcharge() -> float:
+        tensors = [
+            (torch.randn(1, 32, length, requires_grad=True), torch.randn(1, 32, length))
+            for length in itertools.islice(lengths, 10)
+        ]
+        new, seen = (statistics.median(a_pass(*each) for each in tensors) for _ in range(2))
+        totals[faltung.enabled_policy() is not None].append(new)
+        return new - seen
+
+    torch.set_num_threads(1)
+    row = {"call": "a new size on the CPU"} | in_turns(surcharge, surcharge, {"allow": ["torch"]}, 41)
+    stock_us, us = (round(1e6 * statistics.median(each), 1) for each in totals.values())
+    return row | {"whole_pass_stock_us": stock_us, "whole_pass_us": us}
 
 
 def main() -> None:

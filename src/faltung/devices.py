@@ -24,11 +24,16 @@ def _describe_gpu(index: int) -> Device:
     )
 
 
+@functools.cache
+def _describe_host(kind: str) -> Device:
+    return Device(kind, name=f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}")
+
+
 def describe(device: torch.device | str) -> Device:
-    device = torch.device(device)
-    if device.type == "cuda":
+    device = torch.device(device) if isinstance(device, str) else device
+    if (kind := device.type) == "cuda":
         return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
-    return Device(device.type, name=f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}")
+    return _describe_host(kind)
 
 
 def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> Callable[[], torch.Tensor]:

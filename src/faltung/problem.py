@@ -10,6 +10,7 @@ after the data, any cropping and any output padding. A transposed layer's forwar
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -63,6 +64,17 @@ def joint_stride(axes: Iterable[tuple[int, int]]) -> int | None:
     return outer or 0
 
 
+def _is_dense(sizes: Ints, strides: Ints) -> bool:
+    """The innermost axis comes first."""
+    step = 1
+    for size, stride in zip(sizes, strides, strict=False):
+        if size > 1:
+            if stride != step:
+                return False
+            step *= size
+    return True
+
+
 def _live(shape: Ints, strides: Ints) -> Ints:
     if 1 not in shape and 0 not in shape:
         return strides
@@ -80,7 +92,7 @@ class Device:
     multiprocessors: int = 1
     shared_memory: int = 0  # the most that one thread block may ask for, in bytes
 
-    @property
+    @functools.cached_property
     def is_gpu(self) -> bool:
         return self.type == "cuda"
 
@@ -140,14 +152,12 @@ class TensorSpec:
 
     @property
     def is_channels_last(self) -> bool:
-        return self._has_strides(dense_strides(self.shape, True))
+        shape, strides = self.shape, self.strides
+        return _is_dense((shape[1], *shape[:1:-1], shape[0]), (strides[1], *strides[:1:-1], strides[0]))
 
     @property
     def is_channels_first(self) -> bool:
-        return self._has_strides(dense_strides(self.shape))
-
-    def _has_strides(self, strides: Ints) -> bool:
-        return self.strides == strides or self.live_strides == _live(self.shape, strides)
+        return _is_dense(self.shape[::-1], self.strides[::-1])
 
     def lifted(self, rank: int) -> TensorSpec:
         """The same memory with leading spatial axes of size 1, up to `rank` spatial axes."""
@@ -230,6 +240,10 @@ class Problem:
     epilogue: Epilogue = NO_EPILOGUE  # forward and dgrad; its channels are the result's
     bias_grad: bool = False  # wgrad also sums the layer's output gradient over all but its channels
 
+    def __hash__(self) -> int:
+        """Every new size pays for it, and these fields tell nearly all problems apart."""
+        return hash((self.kind, self.x.shape, self.x.strides, self.w.shape, self.padding, self.dilation))
+
     @property
     def first(self) -> TensorSpec:
         return self.y if self.kind == "dgrad" else self.x
@@ -293,16 +307,12 @@ class Problem:
     @property
     def padding_after(self) -> Ints:
         """The least padding after the data that gives y's size; negative where x's end is unused."""
-        axes = zip(
-            self.x.shape[2:],
-            self.y.shape[2:],
-            self.kernel,
-            self.stride,
-            self.dilation,
-            self.padding,
-            strict=True,
-        )
-        return tuple((out - 1) * s + (k - 1) * d + 1 - size - before for size, out, k, s, d, before in axes)
+        x, w, y, after = self.x.shape, self.w.shape, self.y.shape, []
+        for i, before in enumerate(self.padding):
+            after.append(
+                (y[2 + i] - 1) * self.stride[i] + (w[2 + i] - 1) * self.dilation[i] + 1 - x[2 + i] - before
+            )
+        return tuple(after)
 
     @property
     def flops(self) -> int:

@@ -109,6 +109,6 @@ def test_integers_are_refused():
 def test_guard_nests():
     with inside_stock:
         with inside_stock:
-            assert inside_stock
-        assert inside_stock
-    assert not inside_stock
+            assert inside_stock.depth
+        assert inside_stock.depth
+    assert not inside_stock.depth

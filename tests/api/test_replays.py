@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import faltung
 from faltung import compat, recording, selection
@@ -260,7 +261,7 @@ def test_a_replayed_conv_still_meets_autograd_autocast_modes_and_checks(operands
     with torch.autocast(device, torch.float16):
         assert fused(x, w, bias, x).dtype == torch.float16
     with (
-        torch.utils.flop_counter.FlopCounterMode(display=False),
+        FlopCounterMode(display=False),
         mock.patch.object(replay.replayer, "record"),
     ):
         with no_python(), mock.patch.object(torch.ops.faltung.conv, "default") as operator:

@@ -114,7 +114,9 @@ def test_changing_sizes_take_no_search_each(device, cache_dir):
             torch.testing.assert_close(plan(*operands), expected.float(), atol=1e-4, rtol=0)
     # A cuDNN plan may refuse some sizes, which then need a choice of their own.
     assert sources.total() - sources["nearby"] <= (1 if device == "cpu" else 4)
-    assert len(list(cache_dir.rglob("*.json"))) == faltung.stats().checked == sources["measured"]
+    assert len(list(cache_dir.rglob("*.json"))) == sources["measured"]
+    # On a GPU an own kernel stands in for cuDNN's plan, and each of its few binaries has a check.
+    assert faltung.stats().checked <= sources["measured"] * (1 if device == "cpu" else 6)
 
 
 def test_an_exported_file_serves_an_empty_store(randn, tmp_path, new_process):

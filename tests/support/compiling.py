@@ -9,11 +9,12 @@ from faltung.launch.kernel import Launch
 @contextlib.contextmanager
 def recorded_launches():
     """Collects each `Launch` made inside. `launch.binary()` raises unless it compiles and fits its device."""
-    launches, original = [], Launch.__init__
+    launches, original = [], Launch.start_compiling
 
-    def record(self, *args, **kwargs):
-        original(self, *args, **kwargs)
-        launches.append(self)
+    def record(self):
+        original(self)
+        if self not in launches:
+            launches.append(self)
 
-    with mock.patch.object(Launch, "__init__", record):
+    with mock.patch.object(Launch, "start_compiling", record):
         yield launches

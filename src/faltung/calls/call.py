@@ -14,7 +14,8 @@ from faltung.problem import ALIGNMENT, TensorSpec
 from faltung.recording import Tape
 from faltung.selection import Plan
 
-_AS_THEY_ARE = frozenset({int, str, type(None), torch.dtype})
+_ONLY_INT = frozenset({int})
+_PLAIN = frozenset({bool, str, torch.dtype})
 _numbers = itertools.count()
 
 
@@ -63,8 +64,12 @@ class Call:
         self.earlier = 0  # how many calls with its key the table has counted
 
     def key(self) -> Hashable:
-        signatures = map(_signature, self.arguments, self.operator.is_scalar)
-        return (self.operator.number, *self.settings, *signatures)
+        """It is flat and holds only plain values, so the garbage collector soon stops looking at it."""
+        enabled, *flags = self.settings
+        words = [self.operator.number, int(enabled), *flags]
+        for value, is_scalar in zip(self.arguments, self.operator.is_scalar, strict=False):
+            _spell(value, is_scalar, words)
+        return tuple(words)
 
     def placeholders(self, tape: Tape) -> Any:
         """The arguments, with the tape's inputs in place of their tensors and scalars."""
@@ -72,23 +77,32 @@ class Call:
         return self.arguments._make(values)
 
 
-def _signature(value: Any, is_scalar: bool) -> Any:
+def _spell(value: Any, is_scalar: bool, words: list[Any]) -> None:
+    """Only an int or None stands for itself. The rest starts with a text that says what follows."""
     kind = type(value)
-    if is_scalar and (kind is int or kind is float):
-        return kind, value == 0, value == 1
-    if kind in _AS_THEY_ARE:
-        return value
-    if isinstance(value, (list, tuple)):
-        return tuple(
-            [item if type(item) is int and not is_scalar else _signature(item, is_scalar) for item in value]
-        )
-    if kind is bool or kind is float:
-        return kind, repr(value)  # in Python, True and 1.0 equal 1, and NaN nothing
-    if isinstance(value, Tensor):
-        return *value.shape, *value.stride(), value.dtype, value.get_device(), value.data_ptr() % ALIGNMENT
-    if hasattr(kind, "__dataclass_fields__"):
-        return kind, _signature(tuple(vars(value).values()), is_scalar)
-    raise Unkeyable
+    if kind is list or isinstance(value, tuple):
+        words += ("list", len(value))
+        if not is_scalar and _ONLY_INT.issuperset(map(type, value)):
+            words += value
+        else:
+            for item in value:
+                _spell(item, is_scalar, words)
+    elif is_scalar and (kind is int or kind is float):
+        words += (kind.__name__, "scalar", value == 0, value == 1)
+    elif kind is int or value is None:
+        words.append(value)
+    elif kind in _PLAIN:
+        words += (kind.__name__, value)
+    elif isinstance(value, Tensor):
+        words += ("tensor", *value.shape, *value.stride(), value.dtype, value.get_device())
+        words.append(value.data_ptr() % ALIGNMENT)
+    elif kind is float:
+        words += ("float", value.hex())  # as numbers, NaN would equal nothing and -0.0 would equal 0.0
+    elif hasattr(kind, "__dataclass_fields__"):
+        words += ("record", kind)
+        _spell(tuple(vars(value).values()), is_scalar, words)
+    else:
+        raise Unkeyable
 
 
 def _placeholder(value: Any, is_scalar: bool, tape: Tape) -> Any:

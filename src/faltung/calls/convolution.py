@@ -1,5 +1,6 @@
 """Plan a convolution's passes, for whichever operator asks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -67,7 +68,13 @@ class ForwardTensors(NamedTuple):
         )
 
 
+_NO_STEPS = Tail(torch.float32)[1:]
+_bias_alone = functools.cache(Epilogue)
+
+
 def _epilogue(tail: Tail, tensors: ForwardTensors) -> Epilogue:
+    if tail[1:] == _NO_STEPS and tensors.scales is None and tensors.zero_points is None:
+        return _bias_alone(None if tensors.bias is None else tensors.bias.dtype)
     sums = iter(tensors.sums)
     steps = [
         SumStep(TensorSpec.of(next(sums)), number != 1) if name == "sum" else ActivationStep(name, number)
@@ -142,8 +149,10 @@ class Backward:
             self._allocate_bias = _allocator_on(TensorSpec.dense(spec.shape[1:2], spec.dtype), device)
 
         # Fast kernels can't read a broadcast gradient, such as that of `sum`.
-        if limit is None and any(
-            size > 1 and not step for size, step in zip(spec.shape, spec.strides, strict=True)
+        if (
+            limit is None
+            and 0 in spec.strides
+            and any(size > 1 and not step for size, step in zip(spec.shape, spec.strides, strict=True))
         ):
             spec = TensorSpec.dense(spec.shape, spec.dtype, channels_last)
             self._allocate_dense_dy = _allocator_on(spec, device)

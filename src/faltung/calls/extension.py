@@ -34,7 +34,7 @@ def _command(target: Path) -> str:
     pytorch, draft = Path(torch.__file__).parent, f"{target}.{uuid.uuid4().hex}"
     compile_ = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++20", "-O1", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden"),
         *(f"-I{pytorch / 'include'}", f"-I{sysconfig.get_path('include')}", str(_SOURCES / "module.cpp")),
         *(f"-L{pytorch / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10", "-o", draft),
     ]

@@ -91,19 +91,25 @@ def _check_shapes(x_shape: Ints, w_shape: Ints, groups: int, transposed: bool) -
         )
 
 
+def output_size(size: int, extent: int, stride: int, padding: int, transposed: bool, added: int) -> int:
+    """`padding` is that of both sides together."""
+    return (
+        (size - 1) * stride + extent + added - padding
+        if transposed
+        else (size + padding - extent) // stride + 1
+    )
+
+
 def _axis(
     size: int, extent: int, stride: int, pair: tuple[int, int] | None, transposed: bool, added: int
 ) -> tuple[int, int]:
     """The padding before the data, and the output's size."""
+    if pair is not None:
+        return pair[0], output_size(size, extent, stride, pair[0] + pair[1], transposed, added)
     if transposed:
-        full = (size - 1) * stride + extent + added
-        if pair is None:
-            return max(extent + added - stride, 0) // 2, size * stride
-        return pair[0], full - pair[0] - pair[1]
-    if pair is None:
-        output = (size + stride - 1) // stride
-        return max((output - 1) * stride + extent - size, 0) // 2, output
-    return pair[0], (size + pair[0] + pair[1] - extent) // stride + 1
+        return max(extent + added - stride, 0) // 2, size * stride
+    output = (size + stride - 1) // stride
+    return max((output - 1) * stride + extent - size, 0) // 2, output
 
 
 def make_geometry(

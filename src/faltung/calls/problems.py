@@ -28,22 +28,24 @@ def pass_problem(
     if geometry.transposed:
         x, y = y, x
         kind = "dgrad" if kind == "forward" else "forward" if kind == "dgrad" else kind
-    return Problem(
-        kind,
-        x,
-        w,
-        y,
-        geometry.stride,
-        geometry.padding,
-        geometry.dilation,
-        geometry.groups,
-        device,
+    problem = object.__new__(Problem)  # a frozen class's constructor takes four times as long
+    vars(problem).update(
+        kind=kind,
+        x=x,
+        w=w,
+        y=y,
+        stride=geometry.stride,
+        padding=geometry.padding,
+        dilation=geometry.dilation,
+        groups=geometry.groups,
+        device=device,
         flip=geometry.flip,
         transposed=geometry.transposed,
         tf32=tf32 and device.is_gpu and w.dtype == torch.float32,
         epilogue=epilogue,
         bias_grad=bias_grad,
     )
+    return problem
 
 
 def gradient_problems(

@@ -1,12 +1,13 @@
 """Record a call as a program, in the terms of the C++ in `native/`."""
 
+import contextlib
 import ctypes
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from faltung import recording
+from faltung import compat, recording
 from faltung.calls.call import Call
 from faltung.launch import driver, tensor_maps
 from faltung.launch.arguments import TensorMap
@@ -34,7 +35,9 @@ class Program(NamedTuple):
 def program_of(call: Call, run: Callable[[Any], Any], meter: Meter) -> Program:
     first = call.arguments[0]
     index = first.get_device()
-    with torch.cuda.device(index), recording.taping("CUDA" if first.is_cuda else "CPU") as tape:
+    switches = first.is_cuda and index != compat.current_device()
+    device = torch.cuda.device(index) if switches else contextlib.nullcontext()
+    with device, recording.taping("CUDA" if first.is_cuda else "CPU") as tape:
         arguments = call.placeholders(tape)
         inputs, scalars = len(tape.specs), len(tape.numbers)
         results = run(arguments)

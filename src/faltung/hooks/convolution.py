@@ -13,14 +13,16 @@ from faltung.algorithms.stock import inside_stock, stock_kernel, stock_kernels
 from faltung.calls import replay, state
 from faltung.calls.call import Call, Operator, Planned
 from faltung.calls.convolution import Backward, Convolution, ForwardTensors, Tail, plan_forward
-from faltung.calls.geometry import Geometry, make_geometry
+from faltung.calls.geometry import Geometry, make_geometry, output_size, per_axis
 from faltung.calls.layouts import stock_layout_of
 from faltung.calls.serving import serve
 from faltung.calls.stepping_aside import broken_demands, refusal
 from faltung.compat import hidden_from_dynamo
 from faltung.dtypes import FLOATS
 from faltung.policy import Policy
+from faltung.problem import Ints
 
+_AMPLE = 2**62  # a size that no kernel or padding is too large for
 _GEOMETRY = [
     ("stride", Sequence[int]),
     ("padding", Sequence[int]),
@@ -56,22 +58,50 @@ def _policy(call: Call) -> Policy:
     return state.resolve(None, settings)
 
 
-def _valid_geometry(arguments: Any) -> Geometry | None:
-    a, x = arguments, arguments.x
-    other = a.dy if hasattr(a, "dy") else a.bias
-    kind = x.dtype, x.device
-    if min(a.padding, default=0) < 0 or any(
-        t is not None and (t.dtype, t.device) != kind for t in (a.w, other)
-    ):
-        return None
+@functools.lru_cache(maxsize=1024)
+def _sizeless_geometry(channels: int, w_shape: Ints, *settings: Any) -> tuple[Geometry, list[Any]] | None:
+    """A layer that is valid at some size, and all but the size of each axis's arguments of `output_size`."""
+    stride, padding, dilation, groups, transposed, added = settings
+    x_shape = (1, channels, *[_AMPLE] * (len(w_shape) - 2))
     try:
-        geometry = make_geometry(
-            x.shape, a.w.shape, a.stride, a.padding, a.dilation, a.groups, a.transposed, a.output_padding
-        )
+        g = make_geometry(x_shape, w_shape, stride, padding, dilation, groups, transposed, added)
     except ValueError:
         return None
-    shape = geometry.y_shape if hasattr(a, "dy") else geometry.y_shape[1:2]
-    return geometry if other is None or other.shape == shape else None
+    axes = zip(
+        w_shape[2:], g.dilation, g.stride, g.padding, per_axis("", added, len(g.stride), 0), strict=True
+    )
+    axes_settings = [((k - 1) * d + 1, s, 2 * p, transposed, more) for k, d, s, p, more in axes]
+    return None if min(g.padding) < 0 else (g, axes_settings)
+
+
+def _valid_geometry(a: Any) -> Geometry | None:
+    x, w, is_backward = a.x, a.w, hasattr(a, "dy")
+    other, x_shape = a.dy if is_backward else a.bias, tuple(x.shape)
+    if (
+        len(x_shape) != w.dim()
+        or len(x_shape) < 3
+        or 0 in x_shape[1:]
+        or (w.dtype, w.device) != (x.dtype, x.device)
+    ):
+        return None
+    settings = (
+        tuple(a.stride),
+        tuple(a.padding),
+        tuple(a.dilation),
+        a.groups,
+        a.transposed,
+        tuple(a.output_padding),
+    )
+    if (found := _sizeless_geometry(x_shape[1], tuple(w.shape), *settings)) is None:
+        return None
+    g, axes = found
+    y_shape = (x_shape[0], g.y_shape[1], *[output_size(x_shape[2 + i], *axis) for i, axis in enumerate(axes)])
+    expected = (y_shape if is_backward else y_shape[1:2], x.dtype, x.device)
+    if min(y_shape[2:]) < 1 or (other is not None and (other.shape, other.dtype, other.device) != expected):
+        return None
+    return Geometry(
+        x_shape, g.w_shape, y_shape, g.stride, g.padding, g.dilation, g.groups, g.transposed, False
+    )
 
 
 def _layer(call: Call) -> Convolution | None:

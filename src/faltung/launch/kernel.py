@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
-import inspect
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from faltung import compat, recording
-from faltung.dtypes import TRITON_TYPES
-from faltung.launch import compiler, driver, limits
-from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
-from faltung.launch.worker import Binary, Path, Request
+from faltung.launch import compiler, driver, limits, requests
+from faltung.launch.arguments import Const, Multiple, Pointer, Scalar
+from faltung.launch.worker import Binary
 from faltung.problem import ALIGNMENT, Device
 
-_STRUCT_CODES = {torch.float64: "d", torch.float32: "f", torch.int32: "i"}
+_MOST_SHARED = 1024
+Built = TypeVar("Built")
 Compilations = tuple[Future[Binary], ...]
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _interpreter_lock = threading.Lock()  # the interpreter patches Triton's modules while it runs
@@ -47,65 +45,28 @@ class _Building(threading.local):
 _building = _Building()
 
 
-@contextlib.contextmanager
-def collecting() -> Iterator[list[Future[Binary]]]:
-    """The compilations that the launches made inside need. Equal binaries have the same one."""
-    outer, _building.compilations = _building.compilations, []
+def collecting(build: Callable[..., Built], *arguments: Any) -> tuple[Built, Compilations]:
+    """What `build` gives, and the compilations that its launches need. Equal binaries have the same one."""
+    outer = _building.compilations
+    compilations: list[Future[Binary]] = []
+    _building.compilations = compilations
     try:
-        yield _building.compilations
+        return build(*arguments), tuple(compilations)
     finally:
         _building.compilations = outer
 
 
-@functools.cache
-def _parameters_of(function: Callable[..., None]) -> dict[str, bool]:
-    """Whether each is compiled in."""
-    return {
-        name: "constexpr" in str(p.annotation) for name, p in inspect.signature(function).parameters.items()
-    }
+def shared(make: Callable[..., Launch]) -> Callable[..., Launch]:
+    """For a launch that many runners have in common, such as the copy of a layer's weights at any size."""
+    known = functools.lru_cache(_MOST_SHARED)(make)
 
+    @functools.wraps(make)
+    def shared_launch(*arguments: Any) -> Launch:
+        launch, _ = collecting(known, *arguments)
+        launch.start_compiling()
+        return launch
 
-class _Specialisation:
-    """Sorts arguments into what the compiler is told and what a launch passes. Every new size pays for it."""
-
-    def __init__(self) -> None:
-        self.constants: list[tuple[Path, Any]] = []
-        self.multiples: list[tuple[Path, int]] = []
-        self.parameters: list[int | str | TensorMap] = []
-
-    def types_of(self, values: Iterable[Any], path: Path) -> list[Any]:
-        types: list[Any] = []
-        for i, value in enumerate(values):
-            kind = type(value)
-            if kind is Multiple:
-                self.multiples.append(((*path, i), value.of))
-                value, kind = value.value, int
-            if kind is int:
-                self.parameters.append(value)
-                types.append("i32" if -INT32_MAX - 1 <= value <= INT32_MAX else "i64")
-            elif kind is Const or value is None or kind is bool or kind is str:
-                self.constants.append(((*path, i), value.value if kind is Const else value))
-                types.append("constexpr")
-            elif kind is Pointer or kind is Scalar or kind is TensorMap:
-                types.append(self._type_of_supplied(value, (*path, i)))
-            elif isinstance(value, tuple):
-                types.append(tuple.__new__(kind, self.types_of(value, (*path, i))))
-            else:
-                raise TypeError(f"can't pass {value!r} to a kernel")
-        return types
-
-    def _type_of_supplied(self, value: Pointer | Scalar | TensorMap, path: Path) -> str:
-        name = TRITON_TYPES[value.dtype]
-        if isinstance(value, Pointer):
-            self.multiples.extend([(path, ALIGNMENT)] if value.aligned else [])
-            self.parameters.append("Q")
-            return f"*{name}"
-        if isinstance(value, Scalar):
-            self.parameters.append(_STRUCT_CODES[value.dtype])
-            return name
-        self.parameters.extend((value, *value.shape, *value.strides))
-        box, size = value.box, value.dtype.itemsize
-        return f"tensordesc<{name}{list(box)},NVMMASharedLayout({box[-1] * size}, {8 * size}, {len(box)})>"
+    return shared_launch
 
 
 class Launch:
@@ -122,33 +83,24 @@ class Launch:
         arguments: dict[str, Any],
         **options: int,  # Triton's: num_warps, num_stages, maxnreg
     ) -> None:
-        function, compiled_in = kernel.fn, _parameters_of(kernel.fn)
-        if compiled_in.keys() != arguments.keys():
-            raise TypeError(
-                f"{function.__name__}: {sorted(compiled_in.keys() ^ arguments.keys())} don't match"
-            )
-        self._kernel, self._device, self._grid = kernel, device, (*grid, 1, 1)[:3]
+        if requests.parameters_of(kernel.fn).keys() != arguments.keys():
+            names = sorted(requests.parameters_of(kernel.fn).keys() ^ arguments.keys())
+            raise TypeError(f"{kernel.fn.__name__}: {names} don't match")
+        self._kernel, self._device = kernel, device
+        self._grid: Any = (*grid, 1, 1)[:3]
         self._idle: list[Callable[..., None]] = []  # launchers, each of which serves one thread at a time
-        if not device.is_gpu:
+        self._in_driver: driver.Kernel | None = None
+        if device.is_gpu:
+            self.request, self._parameters = requests.specialised(kernel.fn, arguments, options, device)
+        else:
             self._arguments = arguments
-            return
-        parts, (major, minor) = _Specialisation(), device.capability
-        values = [
-            Const(arguments[name]) if is_const else arguments[name] for name, is_const in compiled_in.items()
-        ]
-        self.request = Request(
-            function.__module__,
-            function.__name__,
-            tuple(zip(compiled_in, parts.types_of(values, ()), strict=True)),
-            tuple(parts.constants),
-            tuple(parts.multiples),
-            tuple(sorted(options.items())),
-            10 * major + minor,
-        )
-        self._parameters = parts.parameters
-        compilation = compiler.start(self.request)
-        if _building.compilations is not None:
-            _building.compilations.append(compilation)
+        self.start_compiling()
+
+    def start_compiling(self) -> None:
+        if self._device.is_gpu:
+            compilation = compiler.start(self.request)
+            if _building.compilations is not None:
+                _building.compilations.append(compilation)
 
     def binary(self) -> Binary:
         binary = compiler.binary(self.request)
@@ -171,7 +123,11 @@ class Launch:
         self._idle.append(launch)
 
     def _loaded(self) -> driver.Kernel:
-        return driver.load(self.binary(), self._device.index or 0, self._grid, self._parameters)  # type: ignore[arg-type]
+        if self._in_driver is None:
+            self._in_driver = driver.load(
+                self.binary(), self._device.index or 0, self._grid, self._parameters
+            )
+        return self._in_driver
 
     def _record(self, tape: recording.Tape, values: tuple[Any, ...]) -> None:
         tape.add(self._loaded(), values)
@@ -203,7 +159,7 @@ class Launch:
         supplied = iter(values)
         arguments = [
             self._arguments[name] if is_const else resolve(self._arguments[name], supplied)
-            for name, is_const in _parameters_of(self._kernel.fn).items()
+            for name, is_const in requests.parameters_of(self._kernel.fn).items()
         ]
         assert next(supplied, None) is None, "too many arguments"
         with _interpreter_lock, numpy.errstate(all="ignore"):

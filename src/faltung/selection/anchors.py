@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from faltung import algorithms
-from faltung.algorithms.base import Candidate, Unsupported
+from faltung.algorithms.base import Candidate
+from faltung.launch.kernel import Compilations, collecting
 from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.recording import NEVER
 from faltung.selection import filtering, rules
 from faltung.selection.choice import Basis, Choice
-from faltung.selection.failures import DeviceFault, failure_reason, is_capturing
+from faltung.selection.failures import DeviceFault, failure_reason
 from faltung.selection.measure.evidence import Evidence, Verdicts
 
 _EXPECTED_CALLS = 4  # at a size that has not come before; a model repeats its layers
@@ -39,7 +41,7 @@ class Anchor:
 
     def serve(self, problem: Problem, policy: Policy, earlier: int, verdicts: Verdicts) -> Choice | None:
         """None if the problem needs a search of its own. It has had `earlier` calls."""
-        if problem == self.problem:
+        if problem.x.shape == self.problem.x.shape and problem == self.problem:
             return first_ready([self._chosen], problem, policy, self.source, verdicts)
         source = "nearby" if self.source in ("measured", "stored") else self.source
         if earlier >= self._break_even:
@@ -54,44 +56,40 @@ def first_ready(
     ids: Sequence[str], problem: Problem, policy: Policy, source: str, verdicts: Verdicts
 ) -> Choice | None:
     """The first whose kernels have compiled, until those of a better one have. If none has, it waits."""
-    evidence = Evidence(problem, None, verdicts)
-    compiling: list[Candidate] = []
-    with evidence:
-        for id_ in ids:
-            try:
-                candidate = algorithms.get(filtering.algorithm_of(id_)).candidate(problem, id_)
-                if filtering.refusal(candidate, problem, policy):
-                    if id_ == ids[0]:
-                        return None  # a search has more answers to a limit, such as `split`
-                    continue
-                runner = evidence.trial.build(candidate)
-                if not all(each.done() for each in evidence.trial.compilations[id_]):
-                    compiling.append(candidate)
-                elif _passes(candidate, evidence):
-                    awaited = evidence.trial.compilations[compiling[0].id] if compiling else ()
-                    return Choice(candidate, runner, source, NEVER, awaited)
-            except DeviceFault:
-                raise
-            except Exception as error:
-                if not isinstance(error, Unsupported):
-                    failure_reason(id_, problem, error)
-        if compiling and _passes(compiling[0], evidence):
-            return Choice(compiling[0], evidence.trial.build(compiling[0]), source)
+    compiling: list[tuple[Choice, Compilations]] = []
+    for id_ in ids:
+        try:
+            algorithm = algorithms.get(filtering.algorithm_of(id_))
+            candidate = algorithm.candidate(problem, id_)
+            if filtering.refusal(candidate, problem, policy):
+                if id_ == ids[0]:
+                    return None  # a search has more answers to a limit, such as `split`
+                continue
+            runner, compilations = collecting(algorithm.build, problem, candidate)
+        except Exception as error:
+            failure_reason(id_, problem, error)
+            continue
+        choice = Choice(candidate, runner, source, NEVER, compiling[0][1] if compiling else ())
+        if not all(map(Future.done, compilations)):
+            compiling.append((choice, compilations))
+        elif verdicts.get((id_, compilations)) or _passes(candidate, compilations, problem, verdicts):
+            return choice
+    if compiling and _passes(compiling[0][0].candidate, compiling[0][1], problem, verdicts):
+        return compiling[0][0]
     return None
 
 
-def _passes(candidate: Candidate, evidence: Evidence) -> bool:
-    verdict = evidence.recalled(candidate)
-    if verdict is not None:
-        return verdict
-    # Under capture nothing can be checked, and the caller's plan is provisional.
-    if is_capturing(evidence.problem.device):
-        return True
+def _passes(candidate: Candidate, compilations: Compilations, problem: Problem, verdicts: Verdicts) -> bool:
+    """Binaries that are new to the layer get their check, except under capture."""
+    key = candidate.id, compilations
+    if key in verdicts:
+        return verdicts[key]
     try:
-        return evidence.check(candidate) is None
+        with Evidence(problem, None, verdicts) as evidence:
+            return evidence.check(candidate) is None
     except DeviceFault:
         raise
     except Exception as error:
-        failure_reason(candidate.id, evidence.problem, error)
-        evidence.remember(candidate, False)
+        failure_reason(candidate.id, problem, error)
+        verdicts[key] = False
         return False

@@ -6,6 +6,7 @@ import logging
 
 import torch
 
+from faltung import compat
 from faltung.algorithms.base import Unsupported
 from faltung.errors import FaltungError
 from faltung.problem import Device, Problem
@@ -29,7 +30,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def is_capturing(device: Device) -> bool:
     if not device.is_gpu:
         return False
-    if torch.cuda.current_device() == device.index:
+    if compat.current_device() == device.index:
         return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device.index):
         return torch.cuda.is_current_stream_capturing()

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import gc
 import logging
 from collections.abc import Callable, Hashable
 
 from faltung.policy import Policy
 from faltung.problem import Ints, Problem
 from faltung.recording import NEVER
-from faltung.selection import background, shapes
+from faltung.selection import background, shapes, usage
 from faltung.selection.anchors import Anchor, first_ready
 from faltung.selection.background import BackgroundSearch
 from faltung.selection.choice import Basis, Choice
@@ -25,8 +26,25 @@ from faltung.selection.text import format_bytes
 
 MOST_FAMILIES = 4096
 _MOST_ANCHORS = 64
+_SECONDS_A_COLLECTION = 8.0  # of tuning
 
 families: dict[Hashable, Family] = {}
+
+
+class _Collector:
+    """Searching makes many objects, which would bring on a full collection in some later, quick call."""
+
+    def __init__(self) -> None:
+        self._collected_at = 0.0
+
+    def after_search(self) -> None:
+        spent = usage.effort.tuning_seconds
+        if gc.isenabled() and abs(spent - self._collected_at) > _SECONDS_A_COLLECTION:
+            self._collected_at = spent
+            gc.collect()
+
+
+_collector = _Collector()
 
 
 def family_for(problem: Problem, policy: Policy) -> Family:
@@ -83,7 +101,9 @@ class Family:
         with running_on(problem.device):
             if reuse and policy.search == "background" and isinstance(search, Search):
                 return self._start_in_background(search)
-            return self._decided(search, search.choose())
+            choice = self._decided(search, search.choose())
+        _collector.after_search()
+        return choice
 
     def _anchor_for(self, problem: Problem) -> Anchor | None:
         """The nearest, unless the plan file or the store has something nearer."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from faltung.problem import ROLES, Ints, Problem, SumStep, TensorSpec
+from faltung.problem import ROLES, ActivationStep, Ints, Problem, SumStep, TensorSpec, changed
 
 # The most that batch and image sizes may differ, all axes' ratios multiplied, for a choice to be reused.
 # It is below 4, so that the levels of an image pyramid are each tuned.
@@ -16,18 +16,19 @@ _VECTOR = 8
 
 
 def sizes_of(problem: Problem) -> Ints:
-    return (problem.batch, *problem.x.shape[2:])
+    shape = problem.x.shape
+    return shape[:1] + shape[2:]
 
 
 def size_distance(sizes: Ints, others: Ints) -> float:
-    return math.prod([a / b if a > b else b / a for a, b in zip(sizes, others, strict=True)])
+    return math.prod(map(max, sizes, others)) / math.prod(map(min, sizes, others))
 
 
 def distance(problem: Problem, other: Problem) -> float:
     """Between two problems of one family. A batch of 1 can't show whether there is a gap between samples."""
-    if min(problem.batch, other.batch) > 1 and _gaps(problem) != _gaps(other):
+    if problem.x.shape[0] > 1 < other.x.shape[0] and _gaps(problem) != _gaps(other):
         return math.inf
-    return size_distance(sizes_of(problem), sizes_of(other))
+    return size_distance(problem.x.shape, other.x.shape)
 
 
 def _activations(problem: Problem) -> list[TensorSpec]:
@@ -35,32 +36,28 @@ def _activations(problem: Problem) -> list[TensorSpec]:
 
 
 def _gaps(problem: Problem) -> list[bool]:
-    return [spec.span > spec.numel for spec in _activations(problem)]
+    return [spec.strides[0] > math.prod(spec.shape[1:]) for spec in _activations(problem)]
 
 
 def family_of(problem: Problem) -> Hashable:
     """The same for problems that differ only in batch and image size, and in the strides that follow."""
     p, e, w = problem, problem.epilogue, problem.w
-    steps = [
-        (_sizeless(s.tensor), s.scaled) if isinstance(s, SumStep) else (s.name, s.alpha) for s in e.steps
-    ]
+    steps = map(_sizeless_step, e.steps)
     tensors = (_sizeless(p.x), _sizeless(p.y), w.shape, w.live_strides, w.dtype, w.aligned)
     geometry = (p.kind, p.stride, p.padding, p.dilation, p.groups, p.flip, p.transposed, p.tf32, p.bias_grad)
     epilogue = (e.bias, e.scale, e.input_zero_point, e.weight_zero_point, e.output_zero_point, *steps)
     return tensors, geometry, epilogue
 
 
+def _sizeless_step(step: SumStep | ActivationStep) -> Hashable:
+    return (_sizeless(step.tensor), step.scaled) if isinstance(step, SumStep) else (step.name, step.alpha)
+
+
 def _sizeless(spec: TensorSpec) -> Hashable:
+    layout = _layout(spec)
     # Code that is right below 2**31 bytes or elements is often wrong above, so no check carries across.
     span = spec.span
-    return (
-        spec.shape[1],
-        spec.dtype,
-        spec.aligned,
-        _layout(spec),
-        span * spec.dtype.itemsize >= 2**31,
-        span >= 2**31,
-    )
+    return spec.shape[1], spec.dtype, spec.aligned, layout, span * spec.dtype.itemsize >= 2**31, span >= 2**31
 
 
 def _layout(spec: TensorSpec) -> Hashable:
@@ -153,7 +150,7 @@ def representative(problem: Problem) -> Problem:
     x, y = _resized(problem.x, batch, size), _resized(problem.y, batch, output)
     if problem.epilogue.sums:
         problem = _map_activations(problem, lambda spec: _resized(spec, batch, made))
-    return replace(problem, x=x, y=y)
+    return changed(problem, x=x, y=y)
 
 
 def _resized(spec: TensorSpec, batch: int, size: list[int]) -> TensorSpec:
@@ -172,9 +169,6 @@ def _resized(spec: TensorSpec, batch: int, size: list[int]) -> TensorSpec:
 
 def _map_activations(problem: Problem, change: Callable[[TensorSpec], TensorSpec]) -> Problem:
     """Change every tensor that has a batch axis."""
-    steps = tuple(
-        replace(step, tensor=change(step.tensor)) if isinstance(step, SumStep) else step
-        for step in problem.epilogue.steps
+    return changed(
+        problem, x=change(problem.x), y=change(problem.y), epilogue=problem.epilogue.with_sums(change)
     )
-    epilogue = replace(problem.epilogue, steps=steps)
-    return replace(problem, x=change(problem.x), y=change(problem.y), epilogue=epilogue)

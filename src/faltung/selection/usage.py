@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 from faltung.algorithms.base import Candidate
@@ -14,10 +14,12 @@ from faltung.selection.text import describe_problem, format_bytes, format_table
 MOST_ROWS = 4096
 
 
-@dataclass
 class Tally:
-    calls: int = 0
-    replays: Meter = field(default_factory=lambda: Meter(0, NEVER))  # further calls, counted by native code
+    __slots__ = ("calls", "replays")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.replays = Meter(0, NEVER)  # further calls, counted by native code
 
     @property
     def total(self) -> int:
@@ -94,7 +96,7 @@ class Stats:
 
 
 effort = Effort()
-_rows: dict[tuple[Problem, str], tuple[Usage, Tally]] = {}
+_rows: dict[tuple[Problem, str], tuple[tuple[int | None, str], Tally]] = {}  # with the workspace and source
 _overflow = Tally()
 
 
@@ -102,12 +104,14 @@ def tally_for(problem: Problem, candidate: Candidate, source: str) -> Tally:
     key = (problem, candidate.id)
     if len(_rows) >= MOST_ROWS and key not in _rows:
         return _overflow
-    return _rows.setdefault(key, (Usage(problem, candidate.id, candidate.workspace, source), Tally()))[1]
+    return _rows.setdefault(key, ((candidate.workspace, source), Tally()))[1]
 
 
 def stats() -> Stats:
     """What ran so far: problem, pass, candidate and calls, and how much was timed and checked."""
-    rows = tuple(replace(row, calls=tally.total) for row, tally in list(_rows.values()) if tally.total)
+    rows = tuple(
+        Usage(*key, *about, tally.total) for key, (about, tally) in list(_rows.items()) if tally.total
+    )
     calls = sum(row.calls for row in rows) + _overflow.total
     return Stats(rows, calls, effort.timed, effort.checked, effort.tuning_seconds)
 

@@ -6,7 +6,6 @@ cropped. A larger target is filled with zeros, and takes no epilogue.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -20,7 +19,7 @@ from faltung.algorithms.shared.finish_tiles import Rows, runs_kernels, slice_ele
 from faltung.dtypes import TRITON_TYPES
 from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import Const, Pointer, divisor, hinted, is_short_sequence, needs_wide_offsets
-from faltung.launch.kernel import Launch
+from faltung.launch.kernel import Launch, shared
 from faltung.problem import Device, Epilogue, SumStep, TensorSpec
 
 TILE = 4096  # elements of one program
@@ -40,11 +39,10 @@ def _suits_flat(specs: list[TensorSpec]) -> bool:
     return target.is_channels_first
 
 
-@functools.lru_cache(maxsize=256)
-def _kernel_call(
-    source: TensorSpec, target: TensorSpec, epilogue: Epilogue, to_tf32: bool
-) -> tuple[Any, int, dict[str, Any], int]:
-    """The kernel, its programs, arguments and warps. Weights repeat across sizes, data across layers."""
+@shared
+def _launch(
+    source: TensorSpec, target: TensorSpec, epilogue: Epilogue, device: Device, to_tf32: bool
+) -> Launch:
     from faltung.kernels.shared.finish_pass import copy_tiles, finish_flat
 
     specs = [source, target, *[step.tensor for step in epilogue.sums]]
@@ -89,7 +87,7 @@ def _kernel_call(
             "FINISH": finishes,
             "TO_TF32": to_tf32,
         }
-    return kernel, programs, arguments, 8 if finishes else 4
+    return Launch(kernel, (programs,), device, arguments, num_warps=8 if finishes else 4)
 
 
 class KernelPass:
@@ -102,8 +100,7 @@ class KernelPass:
         to_tf32: bool = False,
     ) -> None:
         """`to_tf32` is for a plain copy of float32, and rounds it."""
-        kernel, programs, arguments, warps = _kernel_call(source, target, epilogue, to_tf32)
-        self._launch = Launch(kernel, (programs,), device, arguments, num_warps=warps)
+        self._launch = _launch(source, target, epilogue, device, to_tf32)
         self._values = epilogue_values(epilogue)
 
     def __call__(self, source: Tensor, target: Tensor, extras: Extras = NO_EXTRAS) -> None:

@@ -6,8 +6,8 @@ import torch
 
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Multiple, Pointer, divisor, needs_wide_offsets
-from faltung.launch.kernel import Launch
-from faltung.problem import Problem, TensorSpec
+from faltung.launch.kernel import Launch, shared
+from faltung.problem import Device, Problem, TensorSpec
 
 LONGEST_SUM = 2**16  # products that tensor cores add up before an ordinary addition takes over
 _BLOCK = 32  # each split starts on a multiple of this many floats
@@ -24,16 +24,24 @@ def split_floats(problem: Problem) -> int:
 
 def sum_splits_launch(problem: Problem, splits: int, most_splits: int) -> Launch:
     """The tile suits `most_splits`, which the sizes don't change."""
+    return _sum_splits(
+        problem.w, problem.bias_grad, split_floats(problem), splits, most_splits, problem.device
+    )
+
+
+@shared
+def _sum_splits(
+    w: TensorSpec, bias_grad: bool, floats: int, splits: int, most_splits: int, device: Device
+) -> Launch:
     from faltung.kernels.implicit_gemm.wgrad import sum_splits
 
-    w, floats = problem.w, split_floats(problem)
-    inner_first = (1, *range(problem.rank + 1, 1, -1))
+    inner_first = (1, *range(len(w.shape) - 1, 1, -1))
     splits_at_once = 2 if most_splits <= 8 else 8 if most_splits <= 32 else 32
     block = 1024 // splits_at_once
     arguments = {
         "partials": Pointer(torch.float32),
         "result": Pointer(w.dtype, aligned=False),
-        "bias_result": Pointer(w.dtype, aligned=False) if problem.bias_grad else None,
+        "bias_result": Pointer(w.dtype, aligned=False) if bias_grad else None,
         "splits": splits,
         "split_stride": Multiple(floats, 16),
         "weights": w.numel,
@@ -44,4 +52,4 @@ def sum_splits_launch(problem: Problem, splits: int, most_splits: int) -> Launch
         "BLOCK": block,
         "WIDE": needs_wide_offsets(w) or splits * floats >= 2**30,
     }
-    return Launch(sum_splits, (ceil_div(floats, block),), problem.device, arguments, num_warps=8)
+    return Launch(sum_splits, (ceil_div(floats, block),), device, arguments, num_warps=8)

@@ -69,9 +69,8 @@ class Trial:
 
     def build(self, candidate: Candidate) -> Runner:
         if candidate.id not in self._runners:
-            with collecting() as compilations:
-                runner = algorithms.get(candidate.algorithm).build(self._problem, candidate)
-            self._runners[candidate.id], self.compilations[candidate.id] = runner, tuple(compilations)
+            built = collecting(algorithms.get(candidate.algorithm).build, self._problem, candidate)
+            self._runners[candidate.id], self.compilations[candidate.id] = built
         return self._runners[candidate.id]
 
     def make_operands(self) -> bool:

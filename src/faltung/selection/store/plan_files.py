@@ -107,7 +107,8 @@ def export_plans(
 
 def import_plans(path: str | os.PathLike[str], policy: Policy) -> int:
     """Merge a plan file into the store, where earlier measurements stay. Returns how many plans it has."""
-    found, target = _usable_plans(path), Store(policy)
+    found, target = read_plans(path), Store(policy)
+    _refuse_foreign(path, found)
     for plan in found:
         environment = dict(plan.record.environment)
         if THREADS in environment:
@@ -164,7 +165,10 @@ def read_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
 def open_file(policy: Policy) -> bool:
     """Read the policy's plan file, once for all problems. Returns whether it has changed."""
     path = str(policy.plans)
-    former, _opened[path] = _opened.get(path), _usable_plans(path)
+    found = read_plans(path)
+    # Asking about a GPU would start CUDA ahead of the program, so then the first convolution does.
+    _refuse_foreign(path, [p for p in found if torch.cuda.is_initialized() or not p.problem.device.is_gpu])
+    former, _opened[path] = _opened.get(path), found
     if former is None or former == _opened[path]:
         return False
     _pins.cache_clear()
@@ -201,8 +205,9 @@ def report_unused(candidate_id: str, problem: Problem, reason: str) -> None:
 def _pins(path: str, device: Device, any_batch: bool) -> dict[Hashable, list[Pin]]:
     """A file's choices for one device, by family."""
     if path not in _opened:
-        _opened[path] = _usable_plans(path)
+        _opened[path] = read_plans(path)
     found, here = _opened[path], environment_of(device)
+    _refuse_foreign(path, found)
     ours = [plan for plan in found if not differences(plan.record.environment, here)]
     # A job on a GPU may run the odd convolution on the CPU, but the reverse is the wrong file.
     if found and not ours and device.is_gpu:
@@ -216,12 +221,10 @@ def _pins(path: str, device: Device, any_batch: bool) -> dict[Hashable, list[Pin
     return families
 
 
-def _usable_plans(path: str | os.PathLike[str]) -> list[StoredPlan]:
-    found = read_plans(path)
+def _refuse_foreign(path: object, found: list[StoredPlan]) -> None:
     for environment in {digest(plan.record.environment): plan.record.environment for plan in found}.values():
         if mismatches := _foreign(environment):
             raise _refusal(path, mismatches)
-    return found
 
 
 def _refusal(path: object, mismatches: list[str]) -> PlanFileError:

@@ -1,0 +1,109 @@
+"""Sort a launch's arguments into what the compiler is told and what the driver is passed."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+from faltung.dtypes import TRITON_TYPES
+from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
+from faltung.launch.worker import Path, Request
+from faltung.problem import ALIGNMENT, Device
+
+Parameters = list[int | str | TensorMap]
+
+_STRUCT_CODES = {torch.float64: "d", torch.float32: "f", torch.int32: "i"}
+_LEAST = -INT32_MAX - 1
+# Each new size makes its launches again, and a request takes three times as long to spell out as to find.
+_requests: dict[Hashable, Request] = {}
+
+
+@functools.cache
+def parameters_of(function: Callable[..., None]) -> dict[str, bool]:
+    """Whether each of a kernel's parameters is compiled in."""
+    parameters = inspect.signature(function).parameters
+    return {name: "constexpr" in str(parameter.annotation) for name, parameter in parameters.items()}
+
+
+def specialised(
+    function: Callable[..., None], arguments: dict[str, Any], options: dict[str, int], device: Device
+) -> tuple[Request, Parameters]:
+    compiled_in = parameters_of(function)
+    traits = [function, device.capability, *options.items()]
+    traits += [arguments[name] for name, is_const in compiled_in.items() if is_const]
+    parameters: Parameters = []
+    _flatten([arguments[name] for name, is_const in compiled_in.items() if not is_const], traits, parameters)
+    key = tuple(traits)
+    if (request := _requests.get(key)) is None:
+        request = _requests[key] = _request(function, arguments, options, device)
+    return request, parameters
+
+
+def _flatten(values: Iterable[Any], traits: list[Any], parameters: Parameters) -> None:
+    """The traits are all that `_request` reads, each with its place among the parameters."""
+    for value in values:
+        kind = type(value)
+        if kind is int:
+            if not _LEAST <= value <= INT32_MAX:
+                traits += (len(parameters), int)
+            parameters.append(value)
+        elif kind is Const:
+            traits += (len(parameters), Const, value.value)
+        elif kind is Multiple:
+            traits += (len(parameters), Multiple, value.of, _LEAST <= value.value <= INT32_MAX)
+            parameters.append(value.value)
+        elif isinstance(value, tuple):
+            traits += (len(parameters), kind, len(value))
+            _flatten(value, traits, parameters)
+        elif value is None or kind is bool or kind is str:
+            traits += (len(parameters), Const, value)
+        elif kind is Pointer:
+            traits += (len(parameters), Pointer, value.dtype, value.aligned)
+            parameters.append("Q")
+        elif kind is Scalar:
+            traits += (len(parameters), Scalar, value.dtype)
+            parameters.append(_STRUCT_CODES[value.dtype])
+        elif kind is TensorMap:
+            traits += (len(parameters), TensorMap, value.dtype, value.box)
+            parameters += (value, *value.shape, *value.strides)
+        else:
+            raise TypeError(f"can't pass {value!r} to a kernel")
+
+
+def _request(
+    function: Callable[..., None], arguments: dict[str, Any], options: dict[str, int], device: Device
+) -> Request:
+    constants: list[tuple[Path, Any]] = []
+    multiples: list[tuple[Path, int]] = []
+
+    def type_of(value: Any, path: Path) -> Any:
+        match value:
+            case tuple():
+                return tuple.__new__(type(value), [type_of(item, (*path, i)) for i, item in enumerate(value)])
+            case Pointer(dtype, aligned):
+                multiples.extend([(path, ALIGNMENT)] if aligned else [])
+                return f"*{TRITON_TYPES[dtype]}"
+            case TensorMap(dtype=dtype, box=box):
+                layout = f"NVMMASharedLayout({box[-1] * dtype.itemsize}, {8 * dtype.itemsize}, {len(box)})"
+                return f"tensordesc<{TRITON_TYPES[dtype]}{list(box)},{layout}>"
+            case Scalar(dtype):
+                return TRITON_TYPES[dtype]
+            case Multiple(number, factor):
+                multiples.append((path, factor))
+                return type_of(number, path)
+            case int() if not isinstance(value, bool):
+                return "i32" if _LEAST <= value <= INT32_MAX else "i64"
+        constants.append((path, value.value if isinstance(value, Const) else value))
+        return "constexpr"
+
+    signature = tuple(
+        (name, type_of(Const(arguments[name]) if is_const else arguments[name], (i,)))
+        for i, (name, is_const) in enumerate(parameters_of(function).items())
+    )
+    major, minor = device.capability
+    parts = signature, tuple(constants), tuple(multiples), tuple(sorted(options.items()))
+    return Request(function.__module__, function.__name__, *parts, 10 * major + minor)
