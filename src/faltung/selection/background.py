@@ -32,6 +32,7 @@ class _Allowance:
 
     @contextlib.contextmanager
     def spent(self) -> Iterator[None]:
+        self.is_left()
         try:
             yield
         finally:
@@ -60,7 +61,7 @@ class BackgroundSearch:
     def interim(self) -> Candidate | None:
         """An eligible candidate that waits for no compiler."""
         listing = self.search.listing
-        with _without_cudnns_compiler():
+        with _allowance.spent(), _without_cudnns_compiler():
             for name in filter(listing.preferences.__contains__, _INTERIM):
                 for candidate in listing.first(name, _LOOKS):
                     if self.search.is_ready(candidate) and self.search.is_right(candidate):
