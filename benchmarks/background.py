@@ -1,6 +1,7 @@
 """ResNet-50's training steps from a cold start: stock, `search="background"`, and `search="measure"`.
 
 Each has a fresh process, with an empty store and no compiled kernels, cuDNN's and the native module included.
+Steps are steady once every layer is tuned and that module is built.
 """
 
 import statistics
@@ -28,29 +29,28 @@ def prepare(network: str, device: str) -> None:
 def cold_start(search: str | None) -> dict[str, Any]:
     """The time that `enable` takes counts towards the first step."""
     (trainer,), start = _trainers, time.perf_counter()
+
+    def elapsed() -> float:
+        return time.perf_counter() - start
+
     if search:
         faltung.enable(search=search)
     trainer.seconds(1)
-    record: dict[str, Any] = {
-        "search": search or "stock",
-        "first_step_s": round(time.perf_counter() - start, 2),
-    }
+    record: dict[str, Any] = {"search": search or "stock", "first_step_s": round(elapsed(), 2)}
     steps = []
-    while (
-        any(family.is_tuning for family in families.values())
-        and time.perf_counter() - start < LONGEST_SECONDS
-    ):
+    while any(family.is_tuning for family in families.values()) and elapsed() < LONGEST_SECONDS:
+        steps.append(trainer.seconds(1))
+    record["tuned_by_s"] = round(elapsed(), 1)
+    while search and trainer.device == "cuda" and not (replayer.load(wait=False) or replayer.why_unavailable):
         steps.append(trainer.seconds(1))
     if steps:
-        record |= {"steps_while_tuning": len(steps), "slowest_of_them_s": round(max(steps), 2)}
-        trainer.seconds(5)
+        record |= {"steps_until_steady": len(steps), "slowest_of_them_s": round(max(steps), 2)}
+    trainer.seconds(5)
     steady = [trainer.seconds(1) for _ in range(STEADY_STEPS if trainer.device == "cuda" else 1)]
     record |= {
         "steady_ms": round(1e3 * statistics.median(steady), 2),
-        "steady_by_s": round(time.perf_counter() - start, 1),
+        "steady_by_s": round(elapsed(), 1),
     }
-    if search and trainer.device == "cuda":
-        replayer.load(wait=True)  # or its compiler would run beside the next process
     return record | {"candidates_timed": faltung.stats().timed}
 
 

@@ -133,6 +133,15 @@ def test_a_compile_error_names_its_kernel_and_leaves_the_pool_working():
     assert compiler.binary(request).name == "convolve"
 
 
+def test_a_compiler_that_fails_at_start_up_gives_its_own_message(tmp_path, monkeypatch):
+    request = launch_of("16x16x16-w4-s1", "sm_90").request
+    compiler.wait_for_all()
+    (tmp_path / "triton.py").write_text("raise ImportError('libtriton was built for another Python')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(compiler.CompileError, match="libtriton was built for another Python"):
+        compiler._Pool().submit(request, urgent=True).result()
+
+
 def test_a_launch_names_the_arguments_that_its_kernel_lacks():
     from faltung.kernels.implicit_gemm.wgrad import sum_splits
 

@@ -64,6 +64,22 @@ def test_enabled_restores_the_former_policy_after_an_error():
 
 
 @pytest.mark.host
+def test_of_two_threads_overlapping_blocks_the_latest_open_one_rules():
+    first, second = faltung.enabled(workspace_limit=1), faltung.enabled(workspace_limit=2)
+    limits = []
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        for thread, *call in (
+            (one, first.__enter__),
+            (other, second.__enter__),
+            (one, first.__exit__, None, None, None),
+            (other, second.__exit__, None, None, None),
+        ):
+            thread.submit(*call).result()
+            limits.append((policy := faltung.enabled_policy()) and policy.limit)
+    assert limits == [1, 2, 2, None]
+
+
+@pytest.mark.host
 def test_a_fresh_process_loads_torch_late_and_enables_quietly():
     script = f"""
 import sys

@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -163,9 +164,9 @@ def test_wide_arithmetic_gives_the_same_results(name, device, kernels, monkeypat
     monkeypatch.setattr(launches, "needs_wide_offsets", lambda *specs: True)
     monkeypatch.setattr(launches, "forward", launches.forward.__wrapped__)
     monkeypatch.setattr(launches, "gradient", launches.gradient.__wrapped__)
-    with recorded_launches() as made:
+    with mock.patch.object(launches, "Launch", wraps=launches.Launch) as make:
         check(SHAPED[name], device)
-    assert [launch._arguments["WIDE"] for launch in made] == [True, True]
+    assert [call.args[3]["WIDE"] for call in make.call_args_list] == [True, True]
 
 
 def test_a_gradient_has_the_same_bits_in_every_layout(device, kernels):

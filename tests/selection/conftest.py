@@ -9,6 +9,7 @@ import pytest
 
 from faltung import algorithms, selection
 from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.launch import kernel
 from faltung.policy import Policy
 from faltung.selection import rules
 from faltung.selection.measure import timing
@@ -59,6 +60,7 @@ class Fake:
     wrong: bool = False
     error: Exception | None = None  # raised by each call
     suits: object = None  # a function of the problem, where it is not listed for all
+    binary: object = None  # a function from the problem to its compilation, where it needs one
 
     def candidate(self, problem):
         workspace = self.workspace(problem) if callable(self.workspace) else self.workspace
@@ -125,7 +127,10 @@ class FakeAlgorithm:
 
     def build(self, problem, candidate):
         self.world.built[candidate.id] += 1
-        return FakeRunner(problem, self.world.fakes[candidate.id], self.world)
+        fake = self.world.fakes[candidate.id]
+        if fake.binary:
+            kernel._building.compilations.append(fake.binary(problem))
+        return FakeRunner(problem, fake, self.world)
 
 
 @pytest.fixture

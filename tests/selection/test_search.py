@@ -193,6 +193,22 @@ def test_a_device_fault_is_raised_with_the_candidates_id(rivals, monkeypatch):
         rivals.choose()
 
 
+def test_a_candidate_that_faulted_the_device_is_never_run_again(rivals, monkeypatch):
+    def wait_for(device):
+        if vars(rivals).pop("operands", None):
+            raise RuntimeError("an illegal memory access")
+
+    with monkeypatch.context() as patch, pytest.raises(FaltungError, match="device fault"):
+        patch.setattr(failures, "wait_for", wait_for)
+        rivals.choose()
+    rivals.fakes["gemm:first"].error = SystemExit("it ran again")
+    for search, expected in (("measure", "fft:fast"), ("heuristic", "gemm:second")):
+        rivals.restart()
+        assert rivals.choose(search=search) == expected
+    with pytest.raises(FaltungError, match=r"gemm:first.*faulted the device in an earlier run"):
+        rivals.choose(deterministic=True)
+
+
 def test_where_test_tensors_do_not_fit_the_rules_decide(rivals, monkeypatch):
     monkeypatch.setattr(trial, "free_memory", lambda device: 2**20)
     assert rivals.choose(sized(2**24)) == "gemm:first"

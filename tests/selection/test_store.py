@@ -1,6 +1,8 @@
 import errno
 import json
 import logging
+import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -53,6 +55,19 @@ def test_damage_costs_a_retune_and_one_warning(rivals, cache_dir, caplog, damage
         assert {rivals.choose(problem) for problem in PROBLEMS} == {"fft:fast"}
         assert selection.stats().timed == timed
     assert len(warnings_in(caplog)) == 1
+
+
+def test_a_huge_record_costs_a_retune_and_is_not_read_whole(rivals, cache_dir, caplog):
+    rivals.choose()
+    (path,) = cache_dir.rglob("*.json")
+    os.truncate(path, 6 * 10**9)  # sparse, so it takes no room
+    rivals.restart()
+    tracemalloc.start()
+    try:
+        assert (rivals.choose(), selection.stats().timed, len(warnings_in(caplog))) == ("fft:fast", 3, 1)
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC])
