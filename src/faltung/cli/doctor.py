@@ -14,6 +14,7 @@ from faltung.workloads import Layer
 if TYPE_CHECKING:
     from faltung.problem import Device
 
+# Nothing uses the cuDNN front end, but its version is a released field of the JSON.
 _PACKAGES = ("triton", "nvidia-cudnn-frontend", "onnx", "timm", "torchvision")
 # Dense, grouped and depthwise: every algorithm takes one. The last one's refusal is the most telling.
 _PROBES = [
