@@ -63,6 +63,7 @@ PYTORCH = {
         "torch:_C._any_requires_grad",
         lambda torch: lambda *values: any(getattr(value, "requires_grad", False) for value in values),
     ),
+    "assert_async": Private("torch:_assert_async"),
     "dual_level": Private("torch.autograd.forward_ad:_current_level"),  # read it by `in_dual_level`
     "has_torch_function": Private(
         "torch:_C._has_torch_function", lambda torch: torch.overrides.has_torch_function
@@ -71,12 +72,18 @@ PYTORCH = {
     "is_wrapped": Private("torch:_C._dispatch_isTensorSubclassLike"),
     "is_zero_tensor": Private("torch:Tensor._is_zerotensor"),
     "transforms_active": Private("torch:_C._are_functorch_transforms_active"),
+    "version_of": Private("torch:Tensor._version.__get__"),
     # The dispatcher
     "DispatchKey": Private("torch:_C.DispatchKey", lambda torch: torch.DispatchKey),
     "DispatchKeySet": Private("torch:_C.DispatchKeySet", lambda torch: torch.DispatchKeySet),
     "below_autograd": Private("torch:_C._AutoDispatchBelowAutograd"),
     "below_views": Private("torch:_C._AutoDispatchBelowADInplaceOrView"),
     "no_autocast": Private("torch:_C._DisableAutocast"),
+    "no_dispatch_modes": Private("torch:_C._DisableTorchDispatch"),
+    "no_function_modes": Private("torch:_C.DisableTorchFunction"),
+    "no_transforms": Private("torch:_C._DisableFuncTorch"),
+    "parse_dispatch_key": Private("torch:_C._parse_dispatch_key"),
+    "without_keys": Private("torch:_C._ExcludeDispatchKeyGuard"),
     "stock_forward": Private("torch:ops.aten._convolution"),
     # The layout of PyTorch's own results
     "backend_memory_format": Private("torch:_C._conv_determine_backend_memory_format"),
@@ -105,11 +112,16 @@ TRITON = {
 }
 # No convolution needs these. Without one, only its user fails.
 OPTIONAL = {
+    "CppWrapperCodeCache": Private("torch._inductor.codecache:CppWrapperCodeCache"),
     "FrameAction": Private("torch:_C._dynamo.eval_frame._FrameAction"),
     "FrameExecStrategy": Private("torch:_C._dynamo.eval_frame._FrameExecStrategy"),
+    "InductorBackend": Private("torch:_TorchCompileInductorWrapper"),
     "TorchDispatchMode": Private("torch.utils._python_dispatch:TorchDispatchMode"),
+    "c_shims": Private("torchgen.aoti.fallback_ops:inductor_fallback_ops"),
     "destroy_library": Private("torch:library.Library._destroy"),
     "inductor_compile": Private("torch._inductor:compile"),
+    "inductor_config": Private("torch._inductor:config"),
+    "inductor_ir_log": Private("torch._inductor.ir:log"),
     "int_mm": Private("torch:_int_mm"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
 }
@@ -151,6 +163,11 @@ def lacking(package: str) -> str | None:
 @functools.cache
 def warn_once(reason: str, consequence: str) -> None:
     logging.getLogger("faltung").warning("%s, so %s", reason, consequence)
+
+
+def is_imported(name: str) -> bool:
+    """Whether the module that holds a name has been imported, so that reading it costs nothing."""
+    return _NAMES[name].path.partition(":")[0] in sys.modules
 
 
 def in_dual_level() -> bool:

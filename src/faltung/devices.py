@@ -1,6 +1,8 @@
 """Describe a torch device, and allocate on it."""
 
+import contextlib
 import functools
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +22,7 @@ def _describe_gpu(index: int) -> Device:
         gpu.name,
         (gpu.major, gpu.minor),
         gpu.multi_processor_count,
-        gpu.shared_memory_per_block_optin,
+        getattr(gpu, "shared_memory_per_block_optin", 0),  # ROCm has none, and runs no own kernel
     )
 
 
@@ -34,6 +36,25 @@ def describe(device: torch.device | str) -> Device:
     if (kind := device.type) == "cuda":
         return _describe_gpu(torch.cuda.current_device() if device.index is None else device.index)
     return _describe_host(kind)
+
+
+def cudnn_version() -> int | None:
+    """PyTorch's first answer is an error if any GPU in the machine is too old for its cuDNN."""
+    with contextlib.suppress(RuntimeError):
+        return torch.backends.cudnn.version()
+    with contextlib.suppress(RuntimeError):
+        return torch.backends.cudnn.version()
+    return None
+
+
+def cudnn_graphs_are_off() -> bool:
+    """Whether PyTorch was told to avoid the interface of cuDNN that the algorithm `cudnn` uses."""
+    return os.environ.get("TORCH_CUDNN_V8_API_DISABLED") == "1"
+
+
+def tf32_is_overridden() -> bool:
+    """NVIDIA's libraries then keep to float32, whatever a program asks of them."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> Callable[[], torch.Tensor]:

@@ -57,8 +57,8 @@ def _gross_differences(ours: Tensor, theirs: Tensor) -> int:
 
 
 def peak_workspace(call: Callable[[], Tensor | tuple[Tensor, ...]], problem: Problem) -> int | None:
-    """The most that a warm call requests beyond its results. Only a GPU's allocator keeps count."""
-    if not problem.device.is_gpu:
+    """The most that a warm call requests beyond its results. Only PyTorch's own GPU allocator counts."""
+    if not problem.device.is_gpu or torch.cuda.get_allocator_backend() != "native":
         return None
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     torch.cuda.reset_peak_memory_stats()

@@ -12,7 +12,7 @@ import faltung
 from faltung.bench.ceilings import Ceilings
 from faltung.bench.layers import Layout, passes_of, problems_of
 from faltung.bench.results import Journal, Report, Row, is_settled, make_report
-from faltung.devices import describe
+from faltung.devices import cudnn_version, describe
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep
 from faltung.workloads import Layer
@@ -25,7 +25,7 @@ def machine(device: torch.device | str) -> dict[str, Any]:
     found = describe(device)
     versions = {"Faltung": faltung.__version__, "PyTorch": str(torch.__version__)}
     if found.is_gpu:
-        versions["cuDNN"] = str(torch.backends.cudnn.version())
+        versions["cuDNN"] = str(cudnn_version())
     name = found.name if found.is_gpu else f"CPU ({found.name}, threads: {torch.get_num_threads()})"
     return {"device": name, "versions": versions}
 

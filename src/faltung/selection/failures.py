@@ -14,7 +14,13 @@ from faltung.selection.text import describe_pass
 
 log = logging.getLogger("faltung")
 
-_OUT_OF_MEMORY_TEXTS = ("out of memory", "DefaultCPUAllocator", "_ALLOC_FAILED", "ALLOCATION_FAILED")
+_OUT_OF_MEMORY_TEXTS = (
+    "out of memory",
+    "bad_alloc",
+    "DefaultCPUAllocator",
+    "_ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+)
 
 
 class DeviceFault(FaltungError):

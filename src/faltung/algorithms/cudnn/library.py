@@ -9,15 +9,15 @@ import os
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
-import torch
-
 from faltung.algorithms.base import Unsupported
+from faltung.devices import cudnn_version
 from faltung.problem import Device
 
 # While it is False, plans that run cuDNN's compiler are neither listed nor built.
 may_compile: contextvars.ContextVar[bool] = contextvars.ContextVar("may_compile", default=True)
 
 _MESSAGE_BYTES = 240  # cuDNN's own can run to pages
+_DROPS_OLD_GPUS, _OLDEST_GPU = 91100, (7, 5)
 
 
 class CudnnError(RuntimeError):
@@ -65,7 +65,7 @@ def _shared_object() -> Any:
 @functools.cache
 def _library_or_reason() -> Library | str:
     try:
-        library, pytorchs = Library(_shared_object()), torch.backends.cudnn.version()
+        library, pytorchs = Library(_shared_object()), cudnn_version()
     except (AttributeError, OSError, RuntimeError) as error:
         return f"needs a PyTorch for Linux that loads cuDNN 9 as a shared library ({error})"
     if library.version != pytorchs:
@@ -82,4 +82,5 @@ def load() -> Library:
 def require(device: Device) -> None:
     if not device.is_gpu:
         raise Unsupported("needs a GPU")
-    load()
+    if load().version >= _DROPS_OLD_GPUS and device.capability < _OLDEST_GPU:
+        raise Unsupported("from cuDNN 9.11 on, needs a GPU of compute capability 7.5 or later")

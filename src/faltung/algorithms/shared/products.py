@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from faltung import compat
+from faltung import compat, forks
 from faltung.dtypes import HALVES
 from faltung.problem import Device
 
@@ -24,7 +23,7 @@ class _Raised:
         self._raise_flag = raise_flag  # returns how to undo it, or None if nothing had to change
         self._restore: Callable[[], None] | None = None
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        forks.in_each_child(self._reset)
 
     def _reset(self) -> None:
         self._lock, self._holders = threading.Lock(), 0
@@ -47,15 +46,15 @@ class _Raised:
                 self._undo()
 
 
-def _raise_float32(backend: str) -> Callable[[], None] | None:
-    former = compat.fp32_precision(backend, "matmul")
+def _raise_float32(backend: str, operation: str = "matmul") -> Callable[[], None] | None:
+    former = compat.fp32_precision(backend, operation)
     if former in ("none", "ieee"):
         return None
-    set_precision = functools.partial(compat.set_fp32_precision, backend, "matmul")
+    set_precision = functools.partial(compat.set_fp32_precision, backend, operation)
 
     def restore() -> None:
         set_precision("none")  # the former value may only have been inherited
-        if compat.fp32_precision(backend, "matmul") != former:
+        if compat.fp32_precision(backend, operation) != former:
             set_precision(former)
 
     set_precision("ieee")
@@ -75,6 +74,7 @@ _FLAGS = {
     ("cuda", torch.float32): _Raised(functools.partial(_raise_float32, "cuda")),
     ("cuda", torch.float16): _Raised(_raise_float16),
 }
+full_precision_onednn = _Raised(functools.partial(_raise_float32, "mkldnn", "conv"))
 
 
 def full_precision(dtype: torch.dtype, device: Device) -> contextlib.AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ import torch
 
 from faltung import algorithms, compat
 from faltung.algorithms.base import Candidate, Runner
+from faltung.algorithms.shared.products import full_precision, full_precision_onednn
 from faltung.launch.kernel import Compilations, collecting
 from faltung.problem import Device, Problem
 from faltung.selection.failures import is_out_of_memory, raise_device_fault, wait_for
@@ -34,18 +35,45 @@ _UNWRITTEN_INTEGER = 99
 
 @contextlib.contextmanager
 def running_on(device: Device) -> Iterator[None]:
-    """What every runner expects of its caller."""
+    """What every runner expects of its caller, outside any mode that the user's code is in."""
     with (
         torch.cuda.device(device.index if device.is_gpu else -1),
         torch.no_grad(),
         compat.no_autocast(),
+        compat.no_function_modes(),
+        compat.no_dispatch_modes(),
+        compat.no_transforms(),
+        # `torch.autograd.functional` has an older vmap, which forbids random numbers.
+        compat.without_keys(compat.DispatchKeySet(compat.parse_dispatch_key("VmapMode"))),
+        _free_to_wait() if device.is_gpu else _in_true_float32(device),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _free_to_wait() -> Iterator[None]:
+    """Checks and timing wait for the GPU, which `torch.cuda.set_sync_debug_mode` may forbid."""
+    if mode := torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+@contextlib.contextmanager
+def _in_true_float32(device: Device) -> Iterator[None]:
+    """A user may let oneDNN round float32 to bfloat16, which must not get `torch` stored as wrong."""
+    with full_precision(torch.float32, device), full_precision_onednn:
         yield
 
 
 def free_memory(device: Device) -> float:
     if device.is_gpu:
-        cached = torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
+        cached = 0
+        with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
+            cached = torch.cuda.memory_reserved(device.index) - torch.cuda.memory_allocated(device.index)
         return torch.cuda.mem_get_info(device.index)[0] + cached
     # Linux grants any allocation and kills the process later. Other systems refuse or swap.
     with contextlib.suppress(OSError):

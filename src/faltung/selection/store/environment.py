@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from faltung import algorithms, kernels, launch
+from faltung.devices import cudnn_version
 from faltung.problem import Device
 
 Environment = dict[str, str]
@@ -40,7 +41,7 @@ def environment_of(device: Device) -> Environment:
         **common,
         "device": f"{device.name} with {device.multiprocessors} multiprocessors",
         "triton": _installed("triton", "pytorch-triton"),
-        "cudnn": str(torch.backends.cudnn.version()),
+        "cudnn": str(cudnn_version()),
     }
 
 
