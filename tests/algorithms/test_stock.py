@@ -112,3 +112,33 @@ def test_guard_nests():
             assert inside_stock.depth
         assert inside_stock.depth
     assert not inside_stock.depth
+
+
+@pytest.mark.parametrize(
+    ("change", "is_refused"),
+    [
+        ({}, True),
+        ({"channels": 15, "dtype": torch.bfloat16}, True),
+        ({"size": (8,)}, True),
+        ({"size": (8,), "layout": ("last", "first", "last")}, False),
+        ({"size": (4, 8, 8)}, False),
+        ({"groups": 4}, False),
+        ({"layout": ("first", "last", "first")}, True),
+        ({"transposed": True, "stride": (1, 2)}, True),
+        ({"channels": 16}, False),
+        ({"stride": 1}, False),
+        ({"kernel": 3}, False),
+        ({"layout": "first"}, False),
+        ({"kind": "dgrad"}, False),
+        ({"device": GPUS["sm_90"], "tf32": True}, False),
+    ],
+)
+def test_what_corrupts_onednns_heap_is_refused(change, is_refused):
+    problem = make_problem(
+        **{"kind": "wgrad", "size": (8, 8), "kernel": 1, "stride": 2, "device": "cpu"} | change
+    )
+    if is_refused:
+        with pytest.raises(Unsupported, match="corrupts the heap"):
+            ALGORITHM.candidate(problem, "torch")
+    else:
+        assert ALGORITHM.candidate(problem, "torch").id == "torch"

@@ -117,3 +117,26 @@ def test_a_sample_alone_has_the_same_bits(conv2d, randn):
     batch, alone = (conv2d(part, w, padding=1, policy={"batch_invariant": True}) for part in (x, x[:1]))
     assert torch.equal(batch[:1], alone)
     assert_near(batch, exact(x, w, padding=1))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("force", [None, "gemm"])
+def test_a_transposed_stride_of_2_to_the_32(force):
+    x, w = torch.randn(1, 2, 1, requires_grad=True), torch.randn(2, 2, 3, requires_grad=True)
+    y = faltung.conv(x, w, stride=2**32, transposed=True, policy=faltung.Policy(force=force))
+    expected = F.conv_transpose1d(x, w)
+    assert_near(*((each, torch.autograd.grad(each.square().sum(), (x, w))) for each in (y, expected)))
+
+
+@pytest.mark.host
+def test_onednn_never_gets_the_weight_gradient_that_corrupts_its_heap(ran, monkeypatch):
+    def refuse(*_):
+        pytest.fail("PyTorch's kernel was called")
+
+    monkeypatch.setattr("faltung.algorithms.stock._OneCall._backward", refuse)
+    layer = torch.nn.Conv2d(4, 8, 1, stride=2).to(memory_format=torch.channels_last)
+    x = torch.randn(32, 4, 32, 32).contiguous(memory_format=torch.channels_last)
+    with faltung.enabled(search="measure"):
+        layer(x).sum().backward()
+    assert_near(layer.weight.grad, x[..., ::2, ::2].sum((0, 2, 3)).view(1, 4, 1, 1).expand(8, 4, 1, 1))
+    assert (ran[-1].problem.kind, ran[-1].candidate.algorithm) == ("wgrad", "gemm")

@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 import faltung
+from faltung.algorithms.stock import corrupts_heap
+from faltung.calls.problems import layer_problems
+from faltung.devices import describe
 from faltung.problem import TensorSpec, dense_strides
 
 aten = torch.ops.aten
@@ -56,8 +59,18 @@ def stock_strides(stock, tensors, geometry):
     return [TensorSpec(tuple(t.shape), t.stride(), t.dtype).live_strides for t in stock]
 
 
+def would_corrupt_the_heap(x, w, geometry):
+    """Stock PyTorch can't be run on such a layer, so there is nothing to compare with."""
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    layer = dict(zip(names, geometry, strict=True))
+    problems = layer_problems(TensorSpec.of(x), TensorSpec.of(w), describe(x.device), as_stock=True, **layer)
+    return corrupts_heap(problems["wgrad"])
+
+
 def compare_with_stock(seed, randn, passes, **policy):
     x, w, bias, geometry, dy_layout = random_layer(seed, randn)
+    if would_corrupt_the_heap(x, w, geometry):
+        return
     y = aten.convolution(x, w, bias, *geometry)
     tensors = (x, w, bias, laid_out(torch.randn_like(y), dy_layout))
     stock = both_directions(*tensors, geometry)

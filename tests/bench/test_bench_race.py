@@ -134,6 +134,14 @@ def test_a_layer_too_big_for_the_device_is_reported_and_the_rest_go_on():
     assert report["summaries"]["PyTorch"]["models"]["net"]["left_out"] == 1
 
 
+@pytest.mark.host
+def test_pytorch_is_not_raced_where_it_would_corrupt_the_heap(monkeypatch):
+    monkeypatch.setattr(Stock, "convolution", lambda *_: pytest.fail("PyTorch's kernel was called"))
+    narrow = replace(PLAIN, in_channels=4, kernel=(1, 1), stride=(2, 2), padding=((0, 0), (0, 0)))
+    (row,) = run(replace(contest(), device=describe("cpu")), [narrow], ["wgrad"])[0]["rows"]
+    assert "corrupts the heap" in row["failure"]
+
+
 def test_each_policy_gets_its_own_choice_and_equal_choices_one_time():
     free = contest(force="torch")
     demands = {"same": {}, "gemm": {"force": "gemm"}, "impossible": {"workspace_limit": 0}}

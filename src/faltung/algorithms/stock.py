@@ -15,12 +15,14 @@ from faltung import compat, recording
 from faltung.algorithms.base import NO_EXTRAS, Candidate, Extras, Runner, Unsupported
 from faltung.algorithms.shared.finish import Finished, raw_problem
 from faltung.algorithms.shared.windows import copy_window
-from faltung.devices import allocate
+from faltung.devices import allocate, tf32_is_overridden
 from faltung.policy import ATTRIBUTES
-from faltung.problem import Problem, TensorSpec
+from faltung.problem import Problem, TensorSpec, dense_strides
 
 OPERATORS = ("convolution", "_convolution", "convolution_backward")
 _CACHE_LINE = 64
+_ONEDNN_BLOCK = 16  # channels
+HEAP_CORRUPTION = "oneDNN corrupts the heap in this weight gradient"
 _TF32_CONFLICT = "PyTorch's gradients follow torch.backends.cudnn.conv.fp32_precision, which allows TF32"
 _ON_GPU = Candidate("torch", None, unknown=frozenset(ATTRIBUTES))
 _ON_CPU = Candidate(
@@ -109,7 +111,22 @@ def _must_refuse_tf32(problem: Problem) -> bool:
 
 
 def _cudnn_allows_tf32() -> bool:
-    return compat.fp32_precision("cuda", "conv") == "tf32"
+    return compat.fp32_precision("cuda", "conv") == "tf32" and not tf32_is_overridden()
+
+
+def corrupts_heap(problem: Problem) -> bool:
+    """oneDNN overruns its scratch memory in the weight gradient of a narrow, strided, pointwise layer.
+
+    Only tensors that PyTorch can't take for channels-last are safe. The bound is that of AVX-512.
+    """
+    p = problem
+    if p.kind != "wgrad" or p.device.is_gpu or p.dtype not in (torch.float32, torch.bfloat16):
+        return False
+    if p.taps > 1 or max(p.stride) == 1 or p.rank == 3 or p.groups > 1 or p.group_channels >= _ONEDNN_BLOCK:
+        return False
+    # The layer's input and weight decide the layout, but in 1D PyTorch makes the input contiguous.
+    specs = [p.w] if p.rank == 1 else [p.w, p.y if p.transposed else p.x]
+    return any(spec.strides != dense_strides(spec.shape) for spec in specs)
 
 
 def _on_cache_line(tensor: Tensor) -> Tensor:
@@ -232,6 +249,10 @@ class Stock:
             raise Unsupported(f"{candidate_id!r} is not a candidate of torch, whose only id is 'torch'")
         if problem.is_integer:
             raise Unsupported("PyTorch has no integer convolution with int32 sums")
+        if max(problem.stride + problem.dilation + problem.padding) >= 2**31:
+            raise Unsupported("PyTorch's kernels cut strides, dilations and paddings to 32 bits")
+        if corrupts_heap(problem):
+            raise Unsupported(HEAP_CORRUPTION)
         if not problem.device.is_gpu:
             return _ON_CPU
         if _must_refuse_tf32(problem) and _cudnn_allows_tf32():

@@ -7,12 +7,14 @@ from collections.abc import Callable
 import torch
 
 from faltung import selection
+from faltung.algorithms.stock import HEAP_CORRUPTION, corrupts_heap
 from faltung.bench.ceilings import least_bytes
 from faltung.bench.checking import Checker, peak_workspace
 from faltung.bench.contest import Job
 from faltung.bench.results import Entry, Measurement
 from faltung.bench.rivals import Rival, Stock, compiled_sum_relu, stock_at_its_best
 from faltung.bench.schedule import Stopwatch, explain_failure
+from faltung.errors import FaltungError
 from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.selection.failures import log
@@ -56,6 +58,8 @@ def _rivals(job: Job, problem: Problem, operands: Operands) -> dict[str, Rival]:
         floating = contest.floating.problem(job.layer, "forward")
         plan, others = _plan(floating, contest.policy), random_operands(floating)
         return {f"Faltung in {contest.floating.dtype_name}": lambda: (plan(*others),)}
+    if corrupts_heap(problem):
+        raise FaltungError(f"PyTorch can't be raced: {HEAP_CORRUPTION}")
     if not contest.post_ops:
         return {"PyTorch": stock.convolution(*operands)}
     rivals = {"eager PyTorch": stock.eager_sum_relu(*operands)}

@@ -22,6 +22,7 @@ LISTED = 9
 _REFINED = 20
 _STRIPS = (1, 2, 4, 7, 8, 14, 16)
 _QUICK_PRODUCTS = 512  # a step with more takes seconds longer to compile, so it is a last resort
+_LONGEST_STRIDE = 2**12
 _LIKENESS_PENALTY = 0.06  # for each listed tile of the same shape: the model is too rough to bet on one
 
 
@@ -30,6 +31,8 @@ def _check(problem: Problem) -> None:
         raise Unsupported("needs one input channel a group")
     if problem.dtype not in KERNEL_FLOATS + BYTES or (problem.is_integer and problem.kind == "wgrad"):
         raise Unsupported(f"has no {problem.kind} kernel for {problem.dtype}")
+    if max(problem.stride) > _LONGEST_STRIDE:
+        raise Unsupported("the kernel or stride is too wide to unroll")
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)
 

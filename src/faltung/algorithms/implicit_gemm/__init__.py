@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,12 +16,16 @@ from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem, changed
 
+_MOST_PHASES = 2**20  # each one has thread blocks of its own, even if it is empty
+
 
 def _require_support(problem: Problem) -> None:
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)
     if problem.dtype not in (KERNEL_FLOATS if problem.kind == "wgrad" else KERNEL_FLOATS + BYTES):
         raise Unsupported(f"has no {problem.kind} kernel for {problem.dtype}")
+    if problem.kind == "dgrad" and math.prod(problem.stride) > _MOST_PHASES:
+        raise Unsupported(f"takes strides that multiply to at most {_MOST_PHASES}")
 
 
 def _kernel_problem(problem: Problem, config: Config) -> Problem:

@@ -9,9 +9,12 @@ inserted zeros.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.problem import Ints, Problem
+
+_MOST_BLANK_PHASES = 16  # that no tap reaches, along one axis
 
 
 class Tile(NamedTuple):
@@ -72,8 +75,13 @@ def _dgrad_phases(problem: Problem, axis: int) -> list[Phase]:
     stride, padding, dilation = problem.stride[axis], problem.padding[axis], problem.dilation[axis]
     period = stride // math.gcd(stride, dilation)
     first_taps = {(tap * dilation - padding) % stride: tap for tap in range(min(period, kernel))}
+    starts: Sequence[int] = range(min(stride, size))
     phases = []
-    for start in range(min(stride, size)):
+    if len(starts) > kernel + _MOST_BLANK_PHASES:
+        # One phase without taps covers the whole axis, and those with taps then overwrite their parts.
+        phases.append(Phase(0, range(size), range(0)))
+        starts = sorted(start for start in first_taps if start < size)
+    for start in starts:
         taps = range(first_taps.get(start, kernel), kernel, period)
         origin = (start + padding - taps[-1] * dilation) // stride if taps else 0
         if problem.flip and taps:
