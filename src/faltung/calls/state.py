@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from faltung import compat
+from faltung.devices import cudnn_graphs_are_off, tf32_is_overridden
 from faltung.policy import Policy, policy_from_environment
 
 
@@ -81,6 +82,6 @@ def _following(policy: Policy, deterministic: bool, tf32: bool, without_cudnn: b
     return replace(
         policy,
         deterministic=deterministic if policy.deterministic is None else policy.deterministic,
-        tf32=tf32 if policy.tf32 is None else policy.tf32,
-        deny=(*policy.deny, "cudnn") if without_cudnn else policy.deny,
+        tf32=(tf32 if policy.tf32 is None else policy.tf32) and not tf32_is_overridden(),
+        deny=(*policy.deny, "cudnn") if without_cudnn or cudnn_graphs_are_off() else policy.deny,
     )

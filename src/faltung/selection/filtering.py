@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from faltung import compat
 from faltung.algorithms.base import Candidate
+from faltung.devices import cudnn_graphs_are_off
 from faltung.policy import ALGORITHMS, ATTRIBUTES, Policy
 from faltung.problem import Problem
 from faltung.selection.text import format_bytes
@@ -23,7 +25,7 @@ def algorithm_refusal(name: str, problem: Problem, policy: Policy) -> str | None
     if forced and name != algorithm_of(forced):
         return f"force={forced}"
     if name in policy.deny:
-        return f"deny has {name}"
+        return (name == "cudnn" and _cudnn_switch()) or f"deny has {name}"
     if policy.allow and not any(entry in ATTRIBUTES or algorithm_of(entry) == name for entry in policy.allow):
         return "not in allow"
     return None
@@ -66,6 +68,13 @@ def algorithm_of(name_or_id: str) -> str:
 
 def needs_batch_invariance(problem: Problem, policy: Policy) -> bool:
     return policy.batch_invariant and problem.kind != "wgrad"
+
+
+def _cudnn_switch() -> str | None:
+    """PyTorch's switches for cuDNN reach selection as an entry in `deny`, which the user never wrote."""
+    if not compat.cudnn_enabled():
+        return "torch.backends.cudnn.enabled is False"
+    return "TORCH_CUDNN_V8_API_DISABLED is 1" if cudnn_graphs_are_off() else None
 
 
 def _required(problem: Problem, policy: Policy) -> Iterator[str]:
