@@ -7,11 +7,11 @@ from torch import Tensor
 from faltung import compat
 from faltung.api.arguments import Arguments, autocast, prepare
 from faltung.api.autograd import are_plain, convolve, may_differentiate
-from faltung.api.packed import resolved, run_plan
+from faltung.api.packed import plan_conv
 from faltung.api.post_ops import Sum
 from faltung.calls import replay
 from faltung.calls.call import Call, Operator, Planned
-from faltung.calls.convolution import ForwardTensors, plan_forward
+from faltung.calls.convolution import ForwardTensors
 from faltung.calls.serving import serve
 from faltung.compat import hidden_from_dynamo
 
@@ -34,7 +34,7 @@ def _plan(call: Call) -> Planned | None:
     if sorted(map(id, given)) != sorted(map(id, used)) or call.arguments.x.numel() == 0:
         return None
     tensors = ForwardTensors.of(flat)
-    plan = plan_forward(resolved(layer, call.settings), tail, tensors, call.earlier)
+    run_plan, plan = plan_conv(layer, tail, tensors, call)
     has_scales, has_zero_points = tensors.scales is not None, tensors.zero_points is not None
     is_scaled = tail.scale != 1
 
@@ -45,7 +45,7 @@ def _plan(call: Call) -> Planned | None:
         )
         sums = [post_op.tensor for post_op in a.post_ops if isinstance(post_op, Sum)]
         tensors = ForwardTensors(a.x, a.w, a.bias, scales, zero_points, sums)
-        return run_plan(plan, tail._replace(scale=a.scale) if is_scaled else tail, tensors)
+        return run_plan(tail._replace(scale=a.scale) if is_scaled else tail, tensors)
 
     return Planned(run, [plan])
 

@@ -10,6 +10,7 @@ from faltung.api.arguments import Arguments, autocast, check_tensor, describe_la
 from faltung.api.autograd import convolve, gradients
 from faltung.api.eager import conv_eagerly
 from faltung.api.post_ops import Activation, Sum
+from faltung.api.zero_points import check_zero_points
 from faltung.calls.geometry import Padding, PerAxis, whole
 from faltung.dtypes import FLOATS
 from faltung.policy import Policy
@@ -51,6 +52,8 @@ def conv(
         weight_zero_point: Subtracted from an integer w: an int, or one for each output channel.
         policy: Replaces the enabled policy for this call and its backward.
     """
+    if type(weight_zero_point) is not int:
+        check_zero_points(weight_zero_point, w)
     geometry = (stride, padding, dilation, groups, transposed, output_padding, flip)
     epilogue = (scale, post_ops, out_dtype, input_zero_point, weight_zero_point, output_zero_point)
     values = (x, w, bias, *geometry, *epilogue, policy)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from faltung import compat
-from faltung.api import fallback, packed
+from faltung.api import batching, fallback, packed
 from faltung.calls.convolution import Convolution, Gradients, MaybeTensor, Tail
 from faltung.calls.geometry import Geometry
 from faltung.compat import hidden_from_dynamo
@@ -70,9 +70,8 @@ def _backward(a: Any) -> Sequence[Tensor]:
 def _define(name: str, parameters: str, result: str, run: Callable[[Any], Any]) -> None:
     library, named = packed.library, packed.named(parameters)
     library.define(f"{name}({parameters}) -> {result}", tags=packed.TAGS)
-    library.impl(
-        name, hidden_from_dynamo(lambda *values: run(named._make(values))), "CompositeImplicitAutograd"
-    )
+    for key in ("CompositeImplicitAutograd", batching.KEY):
+        library.impl(name, hidden_from_dynamo(lambda *values: run(named._make(values))), key)
     rule = functools.partial(packed.one_at_a_time, getattr(torch.ops.faltung, name).default)
     torch.library.register_vmap(f"faltung::{name}", rule, lib=library)
 

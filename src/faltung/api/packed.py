@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from faltung import compat
+from faltung.api.overflow import SumCheck, needs_check
 from faltung.calls import replay, state
 from faltung.calls.call import Call, Operator, Planned
 from faltung.calls.convolution import (
@@ -35,10 +36,10 @@ from faltung.selection import Plan
 from faltung.selection.text import dtype_name
 
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-_PACKED = "str constants, SymInt[] symbols, str policy"
+PACKED = "str constants, SymInt[] symbols, str policy"
 _TENSORS = "Tensor x, Tensor w, Tensor? bias, Tensor? scales, Tensor? zero_points, Tensor[] sums"
-_FORWARD = f"{_TENSORS}, float scale, {_PACKED}"
-_BACKWARD = f"Tensor dy, Tensor? x, Tensor? w, bool bias_grad, {_PACKED}"
+_FORWARD = f"{_TENSORS}, float scale, {PACKED}"
+_BACKWARD = f"Tensor dy, Tensor? x, Tensor? w, bool bias_grad, {PACKED}"
 _POLICY_FIELDS = tuple(field.name for field in dataclasses.fields(Policy))
 
 library = torch.library.Library("faltung", "FRAGMENT")
@@ -117,18 +118,32 @@ def resolved(layer: Convolution, settings: state.Settings) -> Convolution:
     return layer._replace(policy=state.resolve(layer.policy, settings))
 
 
-def run_plan(plan: Plan, tail: Tail, tensors: ForwardTensors) -> Tensor:
-    # Without the guard a result could count as a view, which autograd then forbids changing in place.
-    with compat.below_views():
-        return plan(tensors.x, tensors.w, tensors.extras(tail))
+def plan_conv(
+    layer: Convolution, tail: Tail, tensors: ForwardTensors, call: Call
+) -> tuple[Callable[[Tail, ForwardTensors], Tensor], Plan]:
+    """The forward pass's plan, and the function that runs it."""
+    layer = resolved(layer, call.settings)
+    assert layer.policy is not None
+    plan = plan_forward(layer, tail, tensors, call.earlier)
+    check = SumCheck(plan.problem, layer.policy.limit) if needs_check(plan.problem) else None
+
+    def run(tail: Tail, tensors: ForwardTensors) -> Tensor:
+        extras = tensors.extras(tail)
+        # Without the guard a result could count as a view, which autograd then forbids changing in place.
+        with compat.below_views():
+            if check:
+                check(tensors.x, tensors.w, extras)
+            return plan(tensors.x, tensors.w, extras)
+
+    return run, plan
 
 
 def _plan_forward(call: Call) -> Planned | None:
     if call.arguments.x.numel() == 0:
         return None
     layer, tail = _unpack_forward(call.arguments)
-    plan = plan_forward(resolved(layer, call.settings), tail, _tensors_of(call.arguments), call.earlier)
-    return Planned(lambda a: run_plan(plan, tail._replace(scale=a.scale), _tensors_of(a)), [plan])
+    run, plan = plan_conv(layer, tail, _tensors_of(call.arguments), call)
+    return Planned(lambda a: run(tail._replace(scale=a.scale), _tensors_of(a)), [plan])
 
 
 def _plan_backward(call: Call) -> Planned | None:
