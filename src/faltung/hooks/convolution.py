@@ -19,6 +19,7 @@ from faltung.calls.serving import serve
 from faltung.calls.stepping_aside import broken_demands, refusal
 from faltung.compat import hidden_from_dynamo
 from faltung.dtypes import FLOATS
+from faltung.hooks import inductor
 from faltung.policy import Policy
 from faltung.problem import Ints
 
@@ -50,11 +51,12 @@ def _stock(name: str, values: Sequence[Any]) -> Any:
 def _policy(call: Call) -> Policy:
     settings, arguments = call.settings, call.arguments
     if hasattr(arguments, "tf32"):
-        deterministic, tf32 = (
-            settings.deterministic or arguments.deterministic,
-            settings.tf32 and arguments.tf32,
+        settings = settings._replace(
+            deterministic=settings.deterministic or arguments.deterministic,
+            tf32=settings.tf32 and arguments.tf32,
+            library=settings.library and arguments.cudnn_enabled,
         )
-        settings = settings._replace(deterministic=deterministic, tf32=tf32)
+        inductor.warn_of_earlier_graphs()  # their forward passes arrive here
     return state.resolve(None, settings)
 
 
@@ -178,3 +180,4 @@ def register(library: torch.library.Library) -> None:
         for key in ("CPU", "CUDA"):
             library.impl(name, _override(name), key)
         replay.replayer.cover(f"aten::{name}", operator)
+    inductor.install()
