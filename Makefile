@@ -2,14 +2,28 @@ PYTHON ?= python3
 WORKLOAD ?= resnet50
 BIN := .venv/bin
 
-.PHONY: bench test lint
+OLDEST := .venv-oldest
+# What touches PyTorch's private names, its dispatcher or its compiler.
+INTERNALS := tests/test_compat.py tests/test_launch.py tests/api/test_enable.py tests/api/test_operators.py \
+	tests/api/test_modes.py tests/api/test_inductor.py tests/api/test_switches.py
+
+.PHONY: bench test test-oldest lint sanitize other-gpus
 
 bench: .venv/.installed
 	$(BIN)/faltung bench $(WORKLOAD)
 
 test: .venv/.installed
 	$(BIN)/pytest -q -m large
-	$(BIN)/pytest -q -n auto -m "not large"
+	$(BIN)/pytest -q -n auto -m "not large and not slow"
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -q -n auto $(INTERNALS)
+
+sanitize: .venv/.installed
+	$(BIN)/python benchmarks/sanitize.py
+
+other-gpus: .venv/.installed
+	$(BIN)/python benchmarks/other_gpus.py
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -19,4 +33,9 @@ lint: .venv/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+$(OLDEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -q -e . "torch==2.11.*" "numpy<2.4" hypothesis pytest pytest-xdist
 	touch $@

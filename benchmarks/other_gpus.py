@@ -73,13 +73,16 @@ def short_list(problem: Problem) -> Iterator[Candidate]:
 
 
 def build(problem: Problem, candidate: Candidate) -> Built:
-    launches, make = [], Launch.__init__
+    """A launch that runners share is made only once, but each of them asks for its compilation."""
+    launches: list[Launch] = []
+    start = Launch.start_compiling
 
-    def make_and_keep(launch: Launch, *arguments: object, **options: int) -> None:
-        make(launch, *arguments, **options)
-        launches.append(launch)
+    def start_and_keep(launch: Launch) -> None:
+        start(launch)
+        if launch not in launches:
+            launches.append(launch)
 
-    with mock.patch.object(Launch, "__init__", make_and_keep):
+    with mock.patch.object(Launch, "start_compiling", start_and_keep):
         algorithms.get(candidate.algorithm).build(problem, candidate)
     return Built(candidate.id, launches)
 
