@@ -113,6 +113,7 @@ TRITON = {
 # No convolution needs these. Without one, only its user fails.
 OPTIONAL = {
     "CppWrapperCodeCache": Private("torch._inductor.codecache:CppWrapperCodeCache"),
+    "CppWrapperCpu": Private("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
     "FrameAction": Private("torch:_C._dynamo.eval_frame._FrameAction"),
     "FrameExecStrategy": Private("torch:_C._dynamo.eval_frame._FrameExecStrategy"),
     "InductorBackend": Private("torch:_TorchCompileInductorWrapper"),

@@ -48,15 +48,20 @@ def plain(x, w):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("function", [plain, faltung.conv], ids=["enable", "conv"])
+@pytest.mark.parametrize("function", [F.conv2d, faltung.conv], ids=["enable", "conv"])
 def test_gradients_reach_faltung_through_the_cpp_wrapper(function, layer, randn, ran, caplog):
-    dy = randn(2, 4, 4, 4)
-    expected = torch.autograd.grad(plain(*layer), layer, dy)
+    def network(convolve, x, first, bias, second):
+        return convolve(convolve(x, first, bias), second)
+
+    x, dy = layer[0].detach(), randn(2, 5, 2, 2)
+    learned = layer[1], randn(4, grad=True), randn(5, 4, 3, 3, grad=True)
+    expected = torch.autograd.grad(network(F.conv2d, x, *learned), learned, dy)
+    torch._dynamo.mark_dynamic(x, 0)
     with faltung.enabled(force="gemm"):
-        y = torch.compile(function, options=CPP_WRAPPER, fullgraph=True)(*layer)
-        assert_close(torch.autograd.grad(y, layer, dy), expected, rtol=1e-4, atol=1e-4)
-    served = [(plan.problem.kind, plan.candidate.algorithm) for plan in ran]
-    assert served == [("forward", "gemm"), ("dgrad", "gemm"), ("wgrad", "gemm")]
+        y = torch.compile(network, options=CPP_WRAPPER, fullgraph=True)(function, x, *learned)
+        assert_close(torch.autograd.grad(y, learned, dy), expected, rtol=1e-4, atol=1e-4)
+    assert [plan.problem.kind for plan in ran] == ["forward", "forward", "dgrad", "wgrad", "wgrad"]
+    assert {plan.candidate.algorithm for plan in ran} == {"gemm"}
     assert "bypass" not in caplog.text
 
 
@@ -90,7 +95,7 @@ def test_a_graph_from_before_enable_is_reported(layer, monkeypatch, caplog):
     faltung.enable(workspace_limit="1MiB")
     monkeypatch.setattr(codecache.CppWrapperCodeCache, "cache", {"a graph": None})
     monkeypatch.setattr(compat.InductorBackend, "__call__", compat.InductorBackend.__call__)
-    monkeypatch.setattr(inductor, "_has_earlier_graphs", False)
+    monkeypatch.setattr(inductor, "_why_unwatched", None)
     inductor.install.__wrapped__()
     # This is how the wrapper's forward pass reaches the dispatcher.
     torch._convolution(*layer, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, False, False, True, True)

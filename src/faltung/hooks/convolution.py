@@ -56,7 +56,7 @@ def _policy(call: Call) -> Policy:
             tf32=settings.tf32 and arguments.tf32,
             library=settings.library and arguments.cudnn_enabled,
         )
-        inductor.warn_of_earlier_graphs()  # their forward passes arrive here
+        inductor.warn_of_unwatched_graphs()  # their forward passes arrive here
     return state.resolve(None, settings)
 
 

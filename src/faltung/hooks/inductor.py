@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from faltung import compat
@@ -28,7 +29,7 @@ _ESCAPES_ON_CPU = (*_ESCAPES, "freezing")
 # Part of the key in Inductor's caches, and otherwise used only by ahead-of-time compilation.
 _CACHE_MARK = "aot_inductor.metadata"
 
-_has_earlier_graphs = False
+_why_unwatched: str | None = None  # why some graph may have been compiled without this module
 
 
 def _warn(reason: str, what: str) -> None:
@@ -37,13 +38,33 @@ def _warn(reason: str, what: str) -> None:
         compat.warn_once(reason, f"{what} may bypass Faltung and break the policy's {', '.join(broken)}")
 
 
-def warn_of_earlier_graphs() -> None:
-    if _has_earlier_graphs:
-        _warn("a graph was compiled with cpp_wrapper before faltung.enable()", "its gradients")
+def warn_of_unwatched_graphs() -> None:
+    if _why_unwatched:
+        _warn(_why_unwatched, "gradients under cpp_wrapper")
 
 
 def _is_not_about_backward(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith(f"{_BACKWARD} is missing a c-shim")
+
+
+def _allow_optional_lists() -> None:
+    """Older wrappers can pass the dispatcher a list but not an optional one, such as `bias_sizes`."""
+    generate = compat.CppWrapperCpu.generate_py_arg
+
+    def generate_py_arg(wrapper: Any, variable: str, index: int, value: Any, kind: Any) -> str:
+        is_given = value is not None and isinstance(kind, torch.OptionalType)
+        return generate(wrapper, variable, index, value, kind.getElementType() if is_given else kind)
+
+    compat.CppWrapperCpu.generate_py_arg = generate_py_arg
+
+
+@functools.cache
+def _dispatch_backward() -> None:
+    """An operator that has no C shim is called through the dispatcher."""
+    if torch.__version__ < "2.14":
+        _allow_optional_lists()
+    compat.inductor_ir_log.addFilter(_is_not_about_backward)
+    compat.c_shims.pop(_BACKWARD, None)
 
 
 def _options_for(options: dict[str, Any], graph: Any, inputs: list[Any]) -> dict[str, Any]:
@@ -57,9 +78,7 @@ def _options_for(options: dict[str, Any], graph: Any, inputs: list[Any]) -> dict
             _warn(f"torch.compile has {name} on", "the graph's convolutions")
     if not option("cpp_wrapper"):
         return options
-    # An operator that has no C shim is called through the dispatcher.
-    compat.c_shims.pop(_BACKWARD, None)
-    compat.inductor_ir_log.addFilter(_is_not_about_backward)
+    _dispatch_backward()
     return {**options, _CACHE_MARK: {**option(_CACHE_MARK), "faltung": "dispatched gradients"}}
 
 
@@ -80,11 +99,11 @@ def _watched(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def install() -> None:
-    global _has_earlier_graphs
+    global _why_unwatched
     with contextlib.suppress(AttributeError, FaltungError):
-        if compat.is_imported("CppWrapperCodeCache"):
-            _has_earlier_graphs = bool(compat.CppWrapperCodeCache.cache)
+        if compat.is_imported("CppWrapperCodeCache") and compat.CppWrapperCodeCache.cache:
+            _why_unwatched = "a graph was compiled before faltung.enable()"
     try:
         compat.InductorBackend.__call__ = _watched(compat.InductorBackend.__call__)
     except FaltungError as error:
-        compat.warn_once(str(error), "gradients that are compiled with cpp_wrapper bypass it")
+        _why_unwatched = str(error)
