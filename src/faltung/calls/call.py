@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -67,8 +67,7 @@ class Call:
         """It is flat and holds only plain values, so the garbage collector soon stops looking at it."""
         enabled, *flags = self.settings
         words = [self.operator.number, int(enabled), *flags]
-        for value, is_scalar in zip(self.arguments, self.operator.is_scalar, strict=False):
-            _spell(value, is_scalar, words)
+        _spell(self.arguments, self.operator.is_scalar, words)
         return tuple(words)
 
     def placeholders(self, tape: Tape) -> Any:
@@ -77,32 +76,32 @@ class Call:
         return self.arguments._make(values)
 
 
-def _spell(value: Any, is_scalar: bool, words: list[Any]) -> None:
+def _spell(values: Iterable[Any], are_scalars: Iterable[bool], words: list[Any]) -> None:
     """Only an int or None stands for itself. The rest starts with a text that says what follows."""
-    kind = type(value)
-    if kind is list or isinstance(value, tuple):
-        words += ("list", len(value))
-        if not is_scalar and _ONLY_INT.issuperset(map(type, value)):
-            words += value
+    for value, is_scalar in zip(values, are_scalars, strict=False):
+        kind = type(value)
+        if kind is list or isinstance(value, tuple):
+            if not is_scalar and _ONLY_INT.issuperset(map(type, value)):
+                words += ("list", len(value), *value)
+            else:
+                words += ("list", len(value))
+                _spell(value, itertools.repeat(is_scalar), words)
+        elif isinstance(value, Tensor):
+            words += ("tensor", *value.shape, *value.stride(), value.dtype, value.get_device())
+            words.append(value.data_ptr() % ALIGNMENT)
+        elif is_scalar and (kind is int or kind is float):
+            words += (kind.__name__, "scalar", value == 0, value == 1)
+        elif kind is int or value is None:
+            words.append(value)
+        elif kind in _PLAIN:
+            words += (kind.__name__, value)
+        elif kind is float:
+            words += ("float", value.hex())  # as numbers, NaN would equal nothing and -0.0 would equal 0.0
+        elif hasattr(kind, "__dataclass_fields__"):
+            words += ("record", kind)
+            _spell([tuple(vars(value).values())], [is_scalar], words)
         else:
-            for item in value:
-                _spell(item, is_scalar, words)
-    elif is_scalar and (kind is int or kind is float):
-        words += (kind.__name__, "scalar", value == 0, value == 1)
-    elif kind is int or value is None:
-        words.append(value)
-    elif kind in _PLAIN:
-        words += (kind.__name__, value)
-    elif isinstance(value, Tensor):
-        words += ("tensor", *value.shape, *value.stride(), value.dtype, value.get_device())
-        words.append(value.data_ptr() % ALIGNMENT)
-    elif kind is float:
-        words += ("float", value.hex())  # as numbers, NaN would equal nothing and -0.0 would equal 0.0
-    elif hasattr(kind, "__dataclass_fields__"):
-        words += ("record", kind)
-        _spell(tuple(vars(value).values()), is_scalar, words)
-    else:
-        raise Unkeyable
+            raise Unkeyable
 
 
 def _placeholder(value: Any, is_scalar: bool, tape: Tape) -> Any:

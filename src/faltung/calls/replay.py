@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,9 @@ class Replayer:
             if self._module is None and self.why_unavailable is None:
                 if os.environ.get("FALTUNG_REPLAY") == "0":
                     self.why_unavailable = "FALTUNG_REPLAY is 0"
+                    return None
+                if torch.version.hip or sys.platform != "linux":
+                    self.why_unavailable = "needs Linux and an NVIDIA GPU"
                     return None
                 try:
                     self._build = self._build or extension.Build()

@@ -32,7 +32,9 @@ def _installed(package: str) -> str | None:
 def _versions() -> dict[str, str | None]:
     import torch
 
-    cudnn = torch.backends.cudnn.version() if torch.cuda.is_available() else None
+    from faltung.devices import cudnn_version
+
+    cudnn = cudnn_version() if torch.cuda.is_available() else None
     return {
         "faltung": __version__,
         "python": platform.python_version(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -33,6 +34,8 @@ def triton_unavailable(device: Device) -> str | None:
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "needs a GPU"
     if torch.version.hip or device.capability < (8, 0):
         return "needs an NVIDIA GPU of compute capability 8.0 or later"
+    if sys.platform != "linux":
+        return "needs Linux"
     if reason := compat.lacking("triton"):
         compat.warn_once(reason, "its own GPU kernels are left out")
     return reason
