@@ -119,29 +119,32 @@ def new_threads(device: str) -> Row:
     return {"call": "VGG-16 from a new thread"} | in_turns(timed, timed, {}, 9 if device == "cuda" else 1)
 
 
-def new_sizes() -> Row:
-    """What a pass costs at a length that the process has never seen, over what it costs at the next visit."""
-    w, lengths = torch.randn(32, 32, 3, requires_grad=True), itertools.count(1000)
-    totals: dict[bool, list[float]] = {False: [], True: []}
+def new_sizes(batch: int) -> Row:
+    """A pass at a length that is new to the process. From batch 2 on, oneDNN generates code for it."""
+    w, lengths = torch.randn(32, 32, 3, requires_grad=True), itertools.count(200)
+    repeats: dict[bool, list[float]] = {False: [], True: []}
 
     def a_pass(x: torch.Tensor, dy: torch.Tensor) -> float:
         start = time.thread_time()
         torch.autograd.grad(F.conv1d(x, w, padding=1), (x, w), dy)
         return (time.thread_time() - start) / 3
 
-    def surcharge() -> float:
+    def at_new_lengths() -> float:
         tensors = [
-            (torch.randn(1, 32, length, requires_grad=True), torch.randn(1, 32, length))
-            for length in itertools.islice(lengths, 10)
+            (torch.randn(batch, 32, length, requires_grad=True), torch.randn(batch, 32, length))
+            for length in itertools.islice(lengths, 5)
         ]
         new, seen = (statistics.median(a_pass(*each) for each in tensors) for _ in range(2))
-        totals[faltung.enabled_policy() is not None].append(new)
-        return new - seen
+        repeats[faltung.enabled_policy() is not None].append(seen)
+        return new
 
     torch.set_num_threads(1)
-    row = {"call": "a new size on the CPU"} | in_turns(surcharge, surcharge, {"allow": ["torch"]}, 41)
-    stock_us, us = (round(1e6 * statistics.median(each), 1) for each in totals.values())
-    return row | {"whole_pass_stock_us": stock_us, "whole_pass_us": us}
+    selection.reset()
+    row = in_turns(at_new_lengths, at_new_lengths, {}, 39)
+    stock_us, us = (round(1e6 * statistics.median(each), 1) for each in repeats.values())
+    winners = " ".join(sorted({each.algorithm for each in faltung.stats()}))
+    call = f"a new size on the CPU, batch {batch}"
+    return {"call": call, "winner": winners} | row | {"repeat_stock_us": stock_us, "repeat_us": us}
 
 
 def main() -> None:
@@ -150,7 +153,11 @@ def main() -> None:
     torch.backends.cudnn.benchmark = True
     if device == "cuda":
         replayer.load(wait=True)
-    for part in (lambda: repeated_calls(device), lambda: [new_threads(device)], lambda: [new_sizes()]):
+    for part in (
+        lambda: repeated_calls(device),
+        lambda: [new_threads(device)],
+        lambda: map(new_sizes, (1, 2)),
+    ):
         for row in part():
             rows.append(row)
             print(row)

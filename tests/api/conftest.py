@@ -3,7 +3,7 @@ import torch
 
 import faltung
 from faltung import selection
-from faltung.calls import replay
+from faltung.calls import replay, serving
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,7 @@ def fresh_faltung(monkeypatch):
 def ran(monkeypatch):
     """The plan of each call that reached Faltung, in order. None is replayed, which Python wouldn't see."""
     monkeypatch.setattr(replay.replayer, "takes", lambda call: False)
+    monkeypatch.setattr(serving, "_has_nearby", lambda call: False)
     plans, call = [], selection.Plan.__call__
 
     def recording(plan, *arguments):

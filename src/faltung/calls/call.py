@@ -26,6 +26,8 @@ class Unkeyable(Exception):
 class Planned(NamedTuple):
     run: Callable[[Any], Any]  # takes any arguments that have the call's key, and gives a tensor or several
     plans: Sequence[Plan] = ()
+    # Takes any arguments that have the call's sizeless key, and gives None for those that need a plan.
+    nearby: Callable[[Any], Any] | None = None
 
 
 class Operator:
@@ -39,6 +41,7 @@ class Operator:
             neither. All other numbers are part of the key.
         screened: Its tensors have not been through the dispatcher, so native code takes only plain ones
             that need no gradient.
+        activations: How many of its first tensors have a batch and image size, if it has `Planned.nearby`.
     """
 
     def __init__(
@@ -48,15 +51,16 @@ class Operator:
         otherwise: Callable[[Call], Any],
         scalars: Sequence[str] = (),
         screened: bool = False,
+        activations: int = 0,
     ) -> None:
         self.arguments, self.plan, self.otherwise = arguments, plan, otherwise
-        self.number = next(_numbers)
+        self.number, self.activations = next(_numbers), activations
         self.is_scalar = [name in scalars for name in arguments._fields]
         self.native = (self.number, sum(1 << arguments._fields.index(name) for name in scalars), screened)
 
 
 class Call:
-    __slots__ = ("arguments", "earlier", "operator", "settings")
+    __slots__ = ("_fixed_words", "arguments", "earlier", "operator", "settings")
 
     def __init__(self, operator: Operator, values: Sequence[Any]) -> None:
         self.operator, self.arguments = operator, operator.arguments._make(values)
@@ -66,9 +70,25 @@ class Call:
     def key(self) -> Hashable:
         """It is flat and holds only plain values, so the garbage collector soon stops looking at it."""
         enabled, *flags = self.settings
-        words = [self.operator.number, int(enabled), *flags]
-        _spell(self.arguments, self.operator.is_scalar, words)
+        words, count = [self.operator.number, int(enabled), *flags], self.operator.activations
+        _spell(self.arguments[count:], self.operator.is_scalar[count:], words)
+        self._fixed_words = tuple(words)
+        _spell(self.arguments[:count], self.operator.is_scalar, words)
         return tuple(words)
+
+    def sizeless_key(self) -> Hashable:
+        """After `key`: the same without the activations' sizes, but with which of their axes is innermost."""
+        key = self._fixed_words
+        for tensor in self.arguments[: self.operator.activations]:
+            strides = tensor.stride()
+            key += (
+                tensor.dtype,
+                tensor.get_device(),
+                len(strides),
+                strides[1:2] == (1,),
+                strides[-1:] == (1,),
+            )
+        return key
 
     def placeholders(self, tape: Tape) -> Any:
         """The arguments, with the tape's inputs in place of their tensors and scalars."""

@@ -26,6 +26,10 @@ def serve(operator: Operator, values: tuple[Any, ...]) -> Any:
     except Unkeyable:
         return operator.otherwise(call)
     entry = table.entries.get(key)
+    if entry is None and _has_nearby(call):
+        nearby = table.entries.get(call.sizeless_key())
+        if nearby and nearby.run and (results := nearby.run(call.arguments)) is not None:
+            return results
     is_due = entry is None or entry.meter.calls >= entry.meter.limit
     has_failed = entry is not None and entry.run is None and not is_due
     if has_failed and (results := replayer.replay(operator.native, values)) is not None:
@@ -44,11 +48,18 @@ def serve(operator: Operator, values: tuple[Any, ...]) -> Any:
     return results
 
 
+def _has_nearby(call: Call) -> bool:
+    """A GPU's call gets a recording for each size instead."""
+    return call.operator.activations > 0 and not call.arguments[0].is_cuda
+
+
 def _plan(call: Call, former: Entry | None, has_failed: bool) -> Entry | None:
     call.earlier = former.meter.calls if former else 0
     planned = call.operator.plan(call)
     if planned is None:
         return None
+    if _has_nearby(call):
+        table.put(call.sizeless_key(), Entry(Meter(0, NEVER), planned.nearby, 0))
     meter = Meter(call.earlier, NEVER)
     for plan in planned.plans:
         meter.limit = min(meter.limit, call.earlier + plan.patience)

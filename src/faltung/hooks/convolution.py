@@ -20,6 +20,7 @@ from faltung.calls.stepping_aside import broken_demands, refusal
 from faltung.compat import hidden_from_dynamo
 from faltung.dtypes import FLOATS
 from faltung.hooks import inductor
+from faltung.hooks.nearby import handed_to_stock
 from faltung.policy import Policy
 from faltung.problem import Ints
 
@@ -135,7 +136,7 @@ def _plan_forward(call: Call) -> Planned | None:
     def run(a: Any) -> Tensor:
         return plan(a.x, a.w, NO_EXTRAS if a.bias is None else quick_extras(a.bias.contiguous(), None, None))
 
-    return Planned(run, [plan])
+    return Planned(run, [plan], handed_to_stock([plan]))
 
 
 def _plan_backward(call: Call) -> Planned | None:
@@ -146,15 +147,20 @@ def _plan_backward(call: Call) -> Planned | None:
     backward = Backward(
         layer, a.dy, a.x if wants_w else None, a.w if wants_x else None, wants_bias, call.earlier
     )
-    return Planned(lambda a: backward(a.dy, a.x, a.w), backward.plans)
+    return Planned(lambda a: backward(a.dy, a.x, a.w), backward.plans, handed_to_stock(backward.plans))
 
 
 OPERATORS = {
-    name: Operator(NamedTuple("Arguments", fields), plan, functools.partial(_leave_to_stock, name))
-    for name, fields, plan in (
-        ("convolution", _FORWARD, _plan_forward),
-        ("_convolution", _FORWARD + _FLAGS, _plan_forward),
-        ("convolution_backward", _BACKWARD, _plan_backward),
+    name: Operator(
+        NamedTuple("Arguments", fields),
+        plan,
+        functools.partial(_leave_to_stock, name),
+        activations=activations,
+    )
+    for name, fields, plan, activations in (
+        ("convolution", _FORWARD, _plan_forward, 1),
+        ("_convolution", _FORWARD + _FLAGS, _plan_forward, 1),
+        ("convolution_backward", _BACKWARD, _plan_backward, 2),
     )
 }
 

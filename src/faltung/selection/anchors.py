@@ -23,6 +23,7 @@ _EXPECTED_CALLS = 4  # at a size that has not come before; a model repeats its l
 class Anchor:
     def __init__(self, chosen: Candidate, basis: Basis) -> None:
         self.problem, self.source, self._chosen = basis.problem, basis.source, chosen.id
+        self.nearby = Basis(self.problem, "nearby" if self.source in ("measured", "stored") else self.source)
         # The best of each algorithm, since each may have kernels at hand that the others lack.
         rivals = {chosen.algorithm: chosen}
         times = {entry.candidate.id: entry.time for entry in basis.rivals if entry.time is not None}
@@ -43,7 +44,7 @@ class Anchor:
         """None if the problem needs a search of its own. It has had `earlier` calls."""
         if problem.x.shape == self.problem.x.shape and problem == self.problem:
             return first_ready([self._chosen], problem, policy, self.source, verdicts)
-        source = "nearby" if self.source in ("measured", "stored") else self.source
+        source = self.nearby.source
         if earlier >= self._break_even:
             return first_ready(self._for_frequent, problem, policy, source, verdicts)
         choice = first_ready(self._for_new, problem, policy, source, verdicts)

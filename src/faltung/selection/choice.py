@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     # A better choice is to be had after this many calls, or once these kernels have compiled.
     patience: int = NEVER
     awaited: Compilations = ()
+    anchor: Basis | None = None  # if every size near its problem would get this choice too
 
 
 class Basis(NamedTuple):

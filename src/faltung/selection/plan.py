@@ -14,8 +14,8 @@ from faltung import compat, forks, recording
 from faltung.algorithms.base import NO_EXTRAS, Extras, Unsupported
 from faltung.errors import NoCandidateError
 from faltung.policy import Policy
-from faltung.problem import Device, Problem
-from faltung.selection import usage
+from faltung.problem import Device, Ints, Problem, TensorSpec, changed
+from faltung.selection import shapes, usage
 from faltung.selection.choice import Choice
 from faltung.selection.deterministic import FixedSearch, cannot_replace
 from faltung.selection.failures import failure_reason, is_capturing, is_out_of_memory, log, raise_device_fault
@@ -43,7 +43,7 @@ class Plan:
 
     __slots__ = (
         *("_index", "_policy", "_run", "_tally"),
-        *("awaited", "candidate", "patience", "problem", "provisional", "source"),
+        *("anchor", "awaited", "candidate", "patience", "problem", "provisional", "source"),
     )
 
     def __init__(self, problem: Problem, policy: Policy, choice: Choice, provisional: bool) -> None:
@@ -74,8 +74,23 @@ class Plan:
         self._tally.calls += 1
         return result
 
+    def reaches(self, input_shape: Ints) -> bool:
+        """Whether the layer would get the same choice with an input of this shape."""
+        if self.anchor is None or 0 in input_shape:
+            return False
+        near = self.anchor.problem
+        return (
+            shapes.size_distance(input_shape, (near.y if near.transposed else near.x).shape) <= shapes.NEARBY
+        )
+
+    def count_nearby(self, layer_input: TensorSpec, layer_output: TensorSpec) -> None:
+        """A call that it `reaches` has run."""
+        assert self.anchor
+        x, y = (layer_output, layer_input) if self.problem.transposed else (layer_input, layer_output)
+        usage.tally_for(changed(self.problem, x=x, y=y), self.candidate, self.anchor.source).calls += 1
+
     def _adopt(self, choice: Choice) -> None:
-        self.candidate, self.source = choice.candidate, choice.source
+        self.candidate, self.source, self.anchor = choice.candidate, choice.source, choice.anchor
         self._run = choice.runner.__call__
         self._tally = usage.tally_for(self.problem, choice.candidate, choice.source)
 
