@@ -58,8 +58,10 @@ def _plan(call: Call, former: Entry | None, has_failed: bool) -> Entry | None:
     planned = call.operator.plan(call)
     if planned is None:
         return None
-    if _has_nearby(call):
+    if planned.nearby:
         table.put(call.sizeless_key(), Entry(Meter(0, NEVER), planned.nearby, 0))
+    elif _has_nearby(call):
+        table.drop(call.sizeless_key())  # the layer has another winner now, perhaps at a nearer size
     meter = Meter(call.earlier, NEVER)
     for plan in planned.plans:
         meter.limit = min(meter.limit, call.earlier + plan.patience)

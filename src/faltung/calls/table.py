@@ -53,6 +53,13 @@ def put(key: Hashable, entry: Entry) -> None:
         _weight += entry.weight
 
 
+def drop(key: Hashable) -> None:
+    global _weight
+    with _lock:
+        if entry := entries.pop(key, None):
+            _weight -= entry.weight
+
+
 def clear() -> None:
     global _weight
     with _lock:
