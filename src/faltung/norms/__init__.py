@@ -1,0 +1,1 @@
+"""Group, instance and batch norm, by Faltung's own kernels."""

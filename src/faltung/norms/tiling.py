@@ -1,0 +1,110 @@
+"""Choose the tiles of a pass, and how many programs share its rows. Nothing is timed."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from faltung.integers import ceil_div, power_of_two_from
+from faltung.launch.arguments import INT32_MAX
+from faltung.norms.forms import Dense, Form, Sizes
+from faltung.problem import ALIGNMENT, Device
+
+WARPS = 8
+LOADS_IN_FLIGHT = 4  # for each thread
+# Without an allowance ptxas saves registers by issuing the loads one by one. Transposing, or loading in
+# pieces, takes twice as many.
+REGISTERS = 64
+PROGRAMS_PER_MULTIPROCESSOR = 8
+# A lane's running sum stays short, which keeps it accurate.
+MOST_REDUCING_STEPS = 64
+# Enough to pay for loading the channels' statistics, while the last programs still end together.
+MOST_MAPPING_STEPS = 4
+INVARIANT_STEPS = 8
+MERGE_TILE, MERGE_LANES = 1024, (8, 128, 1024)
+_THREADS = 32 * WARPS
+_VECTORS_IN_CACHE_LINE = 8
+_TRANSPOSING_CHANNELS = 32
+_CHANNELS_FIRST_TILES = (1, 8, 64)
+_MOST_ROWS = INT32_MAX - 2**24  # with room for a part's overhang
+_MOST_PARTIALS = 2**28
+
+
+class Tile(NamedTuple):
+    """All but `steps` is compiled in."""
+
+    channels: int
+    rows: int
+    unroll: int  # tiles in a step
+    steps: int  # in a part
+    # What the sizes are known to be multiples of, so that threads can move vectors along them
+    channel_run: int
+    position_run: int
+    folded: bool  # the rows of a channel lie in a separate stretch for each item of the batch
+    registers: int
+
+    @property
+    def part_rows(self) -> int:
+        return self.steps * self.unroll * self.rows
+
+    def parts(self, sizes: Sizes) -> int:
+        return ceil_div(sizes.rows, self.part_rows)
+
+    def programs(self, sizes: Sizes) -> int:
+        return sizes.samples * ceil_div(sizes.channels, self.channels) * self.parts(sizes)
+
+
+class Tiling(NamedTuple):
+    reducing: Tile
+    mapping: Tile
+    # How many partial results are merged side by side: of one group, and of one channel
+    group_lanes: int
+    channel_lanes: int
+
+
+def _tile(tensors: tuple[Dense, ...], loaded: int, sizes: Sizes) -> Tile:
+    """With one step. The widest dtype sets the vector, so a thread has the same elements of each tensor."""
+    vector = ALIGNMENT // max(tensor.dtype.itemsize for tensor in tensors)
+    elements, unroll = _THREADS * vector, LOADS_IN_FLIGHT // loaded
+    any_last = any(tensor.channels_last for tensor in tensors)
+    any_first = not all(tensor.channels_last for tensor in tensors)
+    channel_run = math.gcd(sizes.channels, vector) if any_last else 1
+    position_run = math.gcd(sizes.positions, vector) if any_first else 1
+    folded = any_first and sizes.rows != sizes.positions
+    if any_last:
+        widest = _TRANSPOSING_CHANNELS if any_first else _VECTORS_IN_CACHE_LINE * vector
+        channels = min(widest, power_of_two_from(sizes.channels))
+    else:
+        # Where rows load in pieces, several channels share the work of finding each.
+        choices = _CHANNELS_FIRST_TILES[folded and position_run < vector :]
+        channels = next((each for each in choices if sizes.rows * each >= 2 * unroll * elements), choices[-1])
+    is_plain = any_first != any_last and max(channel_run, position_run) == vector
+    registers = REGISTERS if is_plain else 2 * REGISTERS
+    return Tile(channels, elements // channels, unroll, 1, channel_run, position_run, folded, registers)
+
+
+def _shared_out(tile: Tile, sizes: Sizes, device: Device, most_steps: int) -> Tile:
+    """Parts of equal length, and enough of them for every multiprocessor."""
+    wanted = ceil_div(tile.programs(sizes), PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors)
+    parts = ceil_div(tile.parts(sizes), min(wanted, most_steps))
+    return tile._replace(steps=ceil_div(tile.parts(sizes), parts))
+
+
+def _lanes(terms: int) -> int:
+    return next((lanes for lanes in MERGE_LANES if terms <= 2 * lanes), MERGE_LANES[-1])
+
+
+def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) -> Tiling | None:
+    """None where a row's or a partial result's index would pass int32. The tensors' own offsets may."""
+    reducing = _tile(form.reduced, len(form.reduced), sizes)
+    if batch_invariant:
+        # Instance norm may come as batch norm, with its batch among the channels. So neither size counts.
+        reducing = reducing._replace(steps=INVARIANT_STEPS)
+    else:
+        reducing = _shared_out(reducing, sizes, device, MOST_REDUCING_STEPS)
+    mapping = _shared_out(_tile(form.mapped, len(form.mapped) - 1, sizes), sizes, device, MOST_MAPPING_STEPS)
+    parts = reducing.parts(sizes)
+    if sizes.rows > _MOST_ROWS or sizes.samples * sizes.channels * parts > _MOST_PARTIALS:
+        return None
+    channel_lanes = MERGE_LANES[1] if batch_invariant else _lanes(sizes.samples * parts)
+    return Tiling(reducing, mapping, _lanes(sizes.group_size * parts), channel_lanes)

@@ -1,0 +1,157 @@
+"""Compare a pass's binaries with float64 before they first serve.
+
+Sizes are run-time arguments, so a small trial runs the very binaries of a call of any size. It has ragged
+tiles, several parts and several channels in a group. Every element is compared.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.launch.compiler import CompileError
+from faltung.launch.kernel import Compilations, collecting
+from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
+from faltung.norms.passes import pass_of
+from faltung.norms.tiling import Tiling
+from faltung.problem import Device
+
+_TOLERANCE = 2.0**-15  # for float32 arithmetic, as a share of a result's root mean square
+_MOMENTUM, _EPS = 0.25, 0.125  # large, so that losing either shows
+Operands = dict[str, Any]
+
+
+class Trial(NamedTuple):
+    """Calls with equal trials have the same binaries."""
+
+    form: Form
+    sizes: Sizes
+    tiling: Tiling
+    device: Device
+
+
+class Verdict(NamedTuple):
+    compilations: Compilations
+    fault: str | None
+
+
+verdicts: dict[Trial, Verdict] = {}
+
+
+def trial_for(form: Form, sizes: Sizes, tiling: Tiling, device: Device) -> Trial:
+    tiles = reducing, mapping = tiling.reducing._replace(steps=2), tiling.mapping._replace(steps=2)
+    channels = 3 * max(reducing.channels // 2, *(tile.channel_run for tile in tiles))
+    batch = 1 if sizes.across_batch and not (reducing.folded or mapping.folded) else 2
+    run = max(tile.position_run for tile in tiles)
+    positions = (reducing.part_rows // (batch if sizes.across_batch else 1) // run + 3) * run
+    small = Sizes(
+        batch, channels, positions, channels // (1 if sizes.across_batch else 3), sizes.across_batch
+    )
+    return Trial(form, small, tiling._replace(reducing=reducing, mapping=mapping), device)
+
+
+def _dense(values: Tensor, kind: Dense) -> Tensor:
+    values = values.to(kind.dtype)
+    return values.mT.contiguous().mT if kind.channels_last else values
+
+
+def random_operands(form: Form, sizes: Sizes) -> Operands:
+    """A pass's keywords, on the CPU. Its results hold NaN. The caller's generators are left alone."""
+    generator = torch.Generator().manual_seed(0)
+    normal = functools.partial(torch.randn, generator=generator, dtype=torch.float32, device="cpu")
+    shape = (sizes.batch, sizes.channels, sizes.positions)
+
+    def vector(count: int, dtype: torch.dtype | None, least: float | None = None) -> Tensor | None:
+        values = normal(count)
+        return None if dtype is None else (values if least is None else values.abs() + least).to(dtype)
+
+    # Each channel has a mean of its own, and so has each stretch of positions.
+    trend = torch.linspace(-1, 1, sizes.positions, dtype=torch.float32, device="cpu")
+    x = normal(shape) + normal((*shape[:2], 1)) + trend
+    operands = {"x": _dense(x, form.x), "weight": vector(sizes.channels, form.weight), "eps": _EPS}
+    if isinstance(form, ForwardForm):
+        return operands | {
+            "y": _dense(x * torch.nan, form.y),
+            "bias": vector(sizes.channels, form.bias),
+            **{
+                name: vector(sizes.statistics, form.saved, torch.nan) for name in ("saved_mean", "saved_rstd")
+            },
+            "running_mean": vector(sizes.channels, form.running),
+            "running_var": vector(sizes.channels, form.running, 0.5),
+            "momentum": _MOMENTUM,
+        }
+    return operands | {
+        "dy": _dense(normal(shape) + x / 2 + 1, form.dy),
+        "mean": vector(sizes.statistics, form.statistics),
+        "spread": vector(sizes.statistics, form.statistics, 0.5),
+        "dx": form.dx and _dense(x * torch.nan, form.dx),
+        "dweight": vector(sizes.channels, form.dweight, torch.nan),
+        "dbias": vector(sizes.channels, form.dbias, torch.nan),
+    }
+
+
+def _exact(form: Form, sizes: Sizes, operands: Operands) -> Operands:
+    """In float64, with tensors as (batch, groups, channels of a group, positions)."""
+    axes = (0, 2, 3) if sizes.across_batch else (2, 3)
+
+    def operand(name: str, absent: float = 0.0) -> Any:
+        if (values := operands[name]) is None:
+            return absent
+        shape = (sizes.groups, 1, 1) if name in ("mean", "spread") else (sizes.groups, sizes.group_size, 1)
+        return (
+            values.double().unflatten(1, shape[:2]) if values.dim() == 3 else values.double().view(-1, *shape)
+        )
+
+    x, weight, eps = operand("x"), operand("weight", 1.0), operands["eps"]
+    if isinstance(form, BackwardForm):
+        dy, rstd = (
+            operand("dy"),
+            (operand("spread") + eps).rsqrt() if form.from_variance else operand("spread"),
+        )
+        normalized, scaled = (x - operand("mean")) * rstd, dy * weight
+        through_statistics = scaled.mean(axes, True) + normalized * (scaled * normalized).mean(axes, True)
+        dx = rstd * (scaled - through_statistics if form.training else scaled)
+        return {"dx": dx, "dweight": (dy * normalized).sum((0, 3)), "dbias": dy.sum((0, 3))}
+    mean, variance = running_mean, running_var = operand("running_mean"), operand("running_var")
+    if form.training:
+        variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
+        running_mean += operands["momentum"] * (mean - running_mean)
+        running_var += operands["momentum"] * (variance * sizes.rows / max(sizes.rows - 1, 1) - running_var)
+    rstd = (variance + eps).rsqrt()
+    y = (x - mean) * rstd * weight + operand("bias")
+    return {
+        "y": y,
+        "saved_mean": mean,
+        "saved_rstd": rstd,
+        "running_mean": running_mean,
+        "running_var": running_var,
+    }
+
+
+def _fault(name: str, actual: Tensor, exact: Tensor) -> str | None:
+    exact = exact.reshape(actual.shape)
+    slack = torch.finfo(actual.dtype).eps * exact.abs() + _TOLERANCE * exact.square().mean().sqrt()
+    wrong = (~((actual.double() - exact).abs() <= slack)).nonzero()
+    if not len(wrong):
+        return None
+    at = tuple(wrong[0].tolist())
+    return f"{name}{list(at)} is {float(actual[at]):.6g}, not {float(exact[at]):.6g}"
+
+
+def judge(trial: Trial) -> Verdict:
+    """It waits for the compiler and for the device, which must be the current one."""
+    run, compilations = collecting(pass_of, *trial)
+    operands = random_operands(trial.form, trial.sizes)
+    exact = _exact(trial.form, trial.sizes, operands)
+    device = trial.device.to_torch()
+    placed = {name: each.to(device) if isinstance(each, Tensor) else each for name, each in operands.items()}
+    try:
+        run(**placed)
+    except CompileError as error:
+        return Verdict(compilations, f"don't compile: {error}")
+    faults = (_fault(name, placed[name].cpu(), exact[name]) for name in exact if placed[name] is not None)
+    fault = next(filter(None, faults), None)
+    return Verdict(compilations, fault and f"are wrong: {fault}")
