@@ -67,6 +67,7 @@ class Policy:
         tf32: Whether a GPU may multiply float32 as TF32. None follows PyTorch's switch for convolutions.
         plans: An exported file whose choices win over rules and timing.
         cache_dir: Where measurements are stored. None is FALTUNG_CACHE_DIR, or the user's cache folder.
+        norms: Whether `enable` also serves group, instance and batch norm on a GPU.
     """
 
     workspace_limit: int | str | None = None
@@ -81,6 +82,8 @@ class Policy:
     tf32: bool | None = None
     plans: str | os.PathLike[str] | None = None
     cache_dir: str | os.PathLike[str] | None = None
+    # New fields go last: saved exports hold the fields by position, and older pickles get the default.
+    norms: bool = False
 
     def __post_init__(self) -> None:
         for name in _READERS:
@@ -264,4 +267,5 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "tf32": _optional(_switch),
     "plans": _path,
     "cache_dir": _path,
+    "norms": _switch,
 }

@@ -198,6 +198,7 @@ class PolicyFlags(OptionGroup):
     tf32: Annotated[bool | None, _policy("Let a GPU multiply float32 as TF32.")] = None
     plans: Annotated[str | None, _policy("An exported file whose choices win.", "FILE")] = None
     cache_dir: CacheDir = None
+    norms: Annotated[bool | None, _policy("Also serve group, instance and batch norm on a GPU.")] = None
 
     def _given(self) -> dict[str, Any]:
         return {

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,27 +15,33 @@ from faltung.hooks import convolution, pooling
 from faltung.policy import Policy, policy_from_environment
 
 _lock = forks.Lock()
-_library: torch.library.Library | None = (
-    None  # kept: dropping it raises in threads that are running its kernels
-)
+# By the module of hooks that filled it. Dropping one raises in threads that are running its kernels.
+_libraries: dict[ModuleType, torch.library.Library] = {}
 # The state outside any block, and then that of each open block. The last one rules.
 _scopes: dict[object, Policy | None] = {None: None}
 
 
+def _register(hooks: ModuleType) -> None:
+    with _lock, warnings.catch_warnings():
+        if hooks not in _libraries:
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            _libraries[hooks] = torch.library.Library("aten", "IMPL")
+            hooks.register(_libraries[hooks])
+
+
 def _prepare(fields: dict[str, Any]) -> Policy | None:
     """The policy to put in force, with all that it needs in place."""
-    global _library
     policy = policy_from_environment(**fields)
     if compat.lacking("torch"):
         leave_all_to_stock(policy, on_gpu=torch.cuda.device_count() > 0)
         return None
     selection.open_plan_file(policy)
-    with _lock, warnings.catch_warnings():
-        if _library is None:
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            _library = torch.library.Library("aten", "IMPL")
-            convolution.register(_library)
-            pooling.register(_library)
+    _register(convolution)
+    _register(pooling)
+    if policy.norms:
+        from faltung.hooks import norms
+
+        _register(norms)
     return policy
 
 
@@ -73,12 +80,11 @@ def enabled(**fields: Any) -> Iterator[None]:
 
 
 def remove_overrides() -> None:
-    """`disable`, and spare PyTorch the overrides' host time. Only while no thread runs a convolution."""
-    global _library
+    """`disable`, and spare PyTorch the overrides' host time. Only while no thread runs one of them."""
     with _lock:
         disable()
-        for name in convolution.OPERATORS:
-            replay.replayer.uncover(f"aten::{name}")
-        if _library is not None:
-            compat.destroy_library(_library)
-            _library = None
+        while _libraries:
+            hooks, library = _libraries.popitem()
+            for name in getattr(hooks, "OPERATORS", ()):
+                replay.replayer.uncover(f"aten::{name}")
+            compat.destroy_library(library)

@@ -1,0 +1,115 @@
+"""A call of a norm as work for the kernels: which tensors they read where they lie, and what they write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from faltung.devices import allocator
+from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
+from faltung.problem import Device, Ints, TensorSpec
+
+
+class Job(NamedTuple):
+    """The dictionaries' keys are a pass's keywords."""
+
+    form: Form
+    sizes: Sizes
+    sources: dict[str, str]  # the call's argument for each
+    copies: dict[str, TensorSpec]  # of inputs that are misaligned or have gaps
+    results: dict[str, TensorSpec | None]  # in the operator's order. No kernel sees an empty one.
+
+
+def _sources(*names: str, **renamed: str) -> dict[str, str]:
+    return {name: name for name in names} | renamed
+
+
+def _dense(spec: TensorSpec) -> Dense:
+    """Where both layouts describe the memory, vectors lie along the longer axis."""
+    return Dense(spec.dtype, spec.is_channels_last and spec.shape[1] > 1)
+
+
+def _readable(tensor: Tensor, channels_last: bool = False) -> TensorSpec:
+    """The tensor, or the copy that kernels can read. A misaligned one's has its layout, and so its bits."""
+    spec = TensorSpec.of(tensor)
+    if not (spec.is_channels_first or spec.is_channels_last):
+        return TensorSpec.dense(spec.shape, spec.dtype, channels_last)
+    return TensorSpec(spec.shape, spec.strides, spec.dtype)
+
+
+def _copies(a: Any, **specs: TensorSpec) -> dict[str, TensorSpec]:
+    return {name: spec for name, spec in specs.items() if spec != TensorSpec.of(getattr(a, name))}
+
+
+def _dtype(vector: Tensor | TensorSpec | None) -> torch.dtype | None:
+    return None if vector is None else vector.dtype
+
+
+def forward_job(
+    a: Any, sizes: Sizes, y: TensorSpec, saved: TensorSpec, reserve: TensorSpec | None = None
+) -> Job:
+    """The arguments are x, weight, bias and eps, and batch norm's own."""
+    x = _readable(a.x)
+    form = ForwardForm(
+        _dense(x), _dense(y), _dtype(a.weight), _dtype(a.bias), saved.dtype if saved.numel else None
+    )
+    sources = _sources("x", "weight", "bias", "eps")
+    if sizes.across_batch:
+        form = form._replace(running=_dtype(a.running_mean), training=a.training)
+        sources |= _sources("running_mean", "running_var", "momentum")
+    results: dict[str, TensorSpec | None] = {"y": y, "saved_mean": saved, "saved_rstd": saved}
+    return Job(form, sizes, sources, _copies(a, x=x), results | ({"reserve": reserve} if reserve else {}))
+
+
+def backward_job(
+    a: Any, sizes: Sizes, dx_strides: Ints, wanted: Sequence[bool], training: bool = True
+) -> Job:
+    """The arguments are dy, x, weight, mean and rstd. If those two are empty, the running ones serve."""
+    x = _readable(a.x)
+    dy = _readable(a.dy, _dense(x).channels_last)
+    dx = TensorSpec(x.shape, dx_strides, x.dtype) if wanted[0] else None
+    dweight, dbias = (
+        TensorSpec.dense((sizes.channels,), a.weight.dtype) if is_wanted else None for is_wanted in wanted[1:]
+    )
+    from_variance = a.mean.numel() == 0
+    sources = _sources("dy", "x", "weight", "mean", spread="rstd")
+    if from_variance:
+        sources |= _sources("eps", mean="running_mean", spread="running_var")
+    form = BackwardForm(
+        dy=_dense(dy),
+        x=_dense(x),
+        dx=_dense(dx) if dx else None,
+        weight=_dtype(a.weight),
+        dweight=_dtype(dweight),
+        dbias=_dtype(dbias),
+        statistics=getattr(a, sources["mean"]).dtype,
+        from_variance=from_variance,
+        training=training,
+    )
+    return Job(form, sizes, sources, _copies(a, dy=dy, x=x), {"dx": dx, "dweight": dweight, "dbias": dbias})
+
+
+def runner(job: Job, run_pass: Callable[..., None], device: Device) -> Callable[[Any], tuple[Any, ...]]:
+    """It takes the call's arguments, or their placeholders, and gives its results."""
+    specs = {name: spec for name, spec in (job.copies | job.results).items() if spec}
+    allocators = {
+        name: allocator(spec.shape, spec.strides, spec.dtype, device) for name, spec in specs.items()
+    }
+    empty = [name for name, spec in specs.items() if not spec.numel]
+
+    def run(a: Any) -> tuple[Any, ...]:
+        operands = {name: getattr(a, source) for name, source in job.sources.items()}
+        made = {name: allocate() for name, allocate in allocators.items()}
+        results = tuple(map(made.get, job.results))
+        for name in job.copies:
+            made[name].copy_(operands[name])
+        for name in empty:
+            tensor = made.pop(name)
+            tensor.copy_(tensor)  # a program returns only what some step writes
+        run_pass(**operands | made)
+        return results
+
+    return run

@@ -1,0 +1,99 @@
+"""Decide whether the kernels serve a call of a norm, and get them ready."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from faltung import compat
+from faltung.calls import state
+from faltung.calls.call import Call, Operator, Planned
+from faltung.devices import describe
+from faltung.dtypes import KERNEL_FLOATS
+from faltung.errors import FaltungError
+from faltung.launch.kernel import Compilations, collecting, triton_unavailable
+from faltung.norms import verification
+from faltung.norms.jobs import Job, runner
+from faltung.norms.passes import pass_of
+from faltung.norms.tiling import tiling_for
+from faltung.policy import Policy
+from faltung.selection import must_switch_to
+from faltung.selection.failures import is_capturing
+
+# Below this many elements a norm takes about as long as its launches, so compiling for it wouldn't pay.
+FEWEST_ELEMENTS = 2**18
+_SCALARS = ("momentum", "eps")
+
+
+def operator_of(
+    fields: str, plan: Callable[[Call], Planned | None], otherwise: Callable[[Call], Any]
+) -> Operator:
+    arguments = namedtuple("Arguments", fields)  # type: ignore[misc]
+    return Operator(arguments, plan, otherwise, [name for name in _SCALARS if name in fields.split()])
+
+
+def is_small(x: Tensor) -> bool:
+    return x.numel() < FEWEST_ELEMENTS
+
+
+def is_wanted(x: Tensor, policy: Policy | None) -> bool:
+    """Under batch invariance, the batch's size must not decide whose kernels serve."""
+    if policy is None or not policy.norms or x.dim() < 2 or x.numel() == 0:
+        return False
+    return x.dtype in KERNEL_FLOATS and (policy.batch_invariant or not is_small(x))
+
+
+def note_lapse(policy: Policy | None, x: Tensor, reason: str) -> None:
+    if policy and policy.norms and policy.batch_invariant and x.numel():
+        compat.warn_once(reason, "PyTorch's own norm serves, which may not be batch-invariant")
+
+
+def _verdict(
+    trial: verification.Trial, compilations: Compilations, policy: Policy
+) -> verification.Verdict | None:
+    """None while there can be none yet."""
+    if trial not in verification.verdicts:
+        if is_capturing(trial.device):
+            if policy.deterministic:
+                raise FaltungError(
+                    "a norm's kernels can't be checked while a CUDA graph is captured, and PyTorch's own "
+                    "give other bits: run the step once before capturing it"
+                )
+            return None
+        waits = policy.search != "background" or policy.deterministic
+        if not (waits or all(compilation.done() for compilation in compilations)):
+            return None
+        with torch.cuda.device(trial.device.index if trial.device.is_gpu else -1):
+            verification.verdicts[trial] = verification.judge(trial)
+    return verification.verdicts[trial]
+
+
+def plan_job(job: Job, call: Call) -> Planned | None:
+    """None where the kernels can't serve, or can't yet."""
+    x, policy = call.arguments.x, state.resolve(None, call.settings)
+    device = describe(x.device)
+    tiling = tiling_for(job.form, job.sizes, device, policy.batch_invariant)
+    if (reason := triton_unavailable(device)) or tiling is None:
+        note_lapse(policy, x, f"Faltung has no kernels for a norm ({reason or 'too large'})")
+        return None
+    run_pass, compilations = collecting(pass_of, job.form, job.sizes, tiling, device)
+    verdict = _verdict(verification.trial_for(job.form, job.sizes, tiling, device), compilations, policy)
+    if verdict is None:
+        return None
+    fault = verdict.fault or (
+        "are not those that were checked" if verdict.compilations != compilations else None
+    )
+    if fault:
+        compat.warn_once(f"the kernels for a norm of {x.dtype} {fault}", "PyTorch's own serve")
+        return None
+    run = runner(job, run_pass, device)
+
+    def run_on_device(arguments: Any) -> Any:
+        with torch.cuda.device(device.index):
+            return run(arguments)
+
+    return Planned(run_on_device if must_switch_to(device) else run)
