@@ -40,6 +40,8 @@ def hooks(device):
                     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
                     cudnn.impl("cudnn_batch_norm", _cudnn_forward, "CPU")
                     cudnn.impl("cudnn_batch_norm_backward", _cudnn_backward, "CPU")
+                    torch.library._impls -= cudnn._op_impls  # torch 2.11 allows one Python kernel a key
+                    cudnn._op_impls.clear()
                     norms.register(library, "CPU")
 
         yield register

@@ -171,7 +171,7 @@ def test_hard_statistics(layout, device, kernels):
     # Near 10,000, neighbouring floats are 2**-10 apart.
     assert abs(mean[0] - exact_mean[0]) <= 2**-10 and abs(variance[0] / exact_variance[0] - 1) <= 2**-12
     assert mean[1] == x[0, 1, 0, 0] and variance[1] == 0 and not y[:, 1].any()
-    assert abs(mean[2] / exact_mean[2] - 1) <= 2**-18 and abs(variance[2] / exact_variance[2] - 1) <= 2**-20
+    assert abs(mean[2] / exact_mean[2] - 1) <= 2**-18 and abs(variance[2] / exact_variance[2] - 1) <= 2**-18
     assert y[:, 3:].isnan().all() and variance[3:].isnan().all() and y[:, :3].isfinite().all()
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 import faltung
@@ -185,20 +185,39 @@ def test_a_checkpoint_whose_kernels_get_ready_between_its_runs(name, dtype, devi
     assert kernels == FORWARD + BACKWARD
 
 
-@pytest.mark.parametrize("name", ["group", "instance"])
-def test_the_autocast_hooks_step_aside_for_tracing_and_transforms(name, device, kernels):
-    module, x = made(name, device)[0], randn(*SHAPE).to(device, BF16)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    "module", [nn.GroupNorm(2, 8, affine=False), nn.InstanceNorm2d(8)], ids=["group", "instance"]
+)
+def test_the_autocast_hooks_step_aside_for_tracing_and_transforms(module, device, hooks, any_size):
+    x = randn(*SHAPE).to(device, BF16)
 
     def traced():
         with autocast(device):
-            graph = torch.export.export(module, (x,)).run_decompositions().graph
-            return [node.target for node in graph.nodes], torch.func.vmap(module)(x[None].float())
+            exported = torch.export.export(module, (x,)).run_decompositions().graph
+            scripted = torch.jit.trace(module, x, check_trace=False).graph
+            graphs = [node.target for node in exported.nodes], [node.kind() for node in scripted.nodes()]
+            return graphs, torch.func.vmap(module)(x[None])
 
     expected = traced()
+    hooks()
     with enabled():
         actual = traced()
     assert actual[0] == expected[0]
-    assert_close(actual[1], expected[1])
+    assert actual[1].dtype == expected[1].dtype
+    assert_rounded(actual[1][0], module(exactly(x)))
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="it needs CUDA's autocast kernels")
+def test_autocast_still_casts_what_the_hook_leaves(hooks):
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with enabled(), FakeTensorMode():
+            x = torch.empty(2**10, *SHAPE, dtype=BF16, device="cuda")
+            dtypes = torch.group_norm(x, 2).dtype, F.group_norm(x, 2, eps=0.1).dtype, F.instance_norm(x).dtype
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert dtypes == (torch.float32, torch.float32, BF16)
 
 
 def test_small_and_unasked_norms_are_stocks(device, kernels, monkeypatch):
