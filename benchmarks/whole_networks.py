@@ -1,0 +1,207 @@
+"""Steps of nine real networks by the wall clock: stock, under `enable()`, and under `enable(norms=True)`.
+
+Each network has a process of its own, in which the sides take turns. Outputs, gradients and running
+statistics are compared with stock's. Last, a profile gives the device time by kind of operator. A network
+that has a result from this device and these versions is skipped, so an interrupted run can go on.
+"""
+
+import collections
+import contextlib
+import re
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import common
+import torch
+from real_networks import NETWORKS
+from torch import Tensor
+from torch.autograd import DeviceType
+
+import faltung
+from faltung.bench.contest import machine
+from faltung.calls.replay import replayer
+from faltung.hooks import switch
+from faltung.launch import compiler
+
+SIDES = {"stock": None, "convolutions": {"norms": False}, "with_norms": {"norms": True}}
+WARM_STEPS, ROUNDS, STEPS = 3, 5, 3
+# A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
+NOISE_FACTOR = 4
+KINDS = {
+    "convolutions": "convolution",
+    "norms": "(group|instance|batch)_?norm",
+    "products": "attention|aten::(add|b|badd|baddb)?mm",
+    "copies": "aten::(copy_|cat)",
+}
+
+
+class Stepper:
+    """The learning rate is 0, so that every side sees the same weights."""
+
+    def __init__(self, name: str, device: str) -> None:
+        torch.manual_seed(0)
+        self.network = network = NETWORKS[name]()
+        self.device, self.trains = device, network.loss is not None
+        placement: dict[str, Any] = {
+            "device": device,
+            "dtype": torch.float32 if self.trains else torch.bfloat16,
+        }
+        if network.channels_last:
+            placement["memory_format"] = torch.channels_last
+        self.model = torch.nn.Module.to(network.model, **placement).train(self.trains)
+        self.x = torch.randn(network.input_shape if device == "cuda" else network.tiny_shape).to(**placement)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.0, momentum=0.9)
+        self.initial = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        # Without autocast a GPU still multiplies in TF32.
+        self.rounding = torch.finfo(torch.bfloat16 if network.autocast else torch.float16).eps
+
+    def step(self, x: Tensor) -> Tensor:
+        network = self.network
+        if network.loss is None:
+            with torch.inference_mode():
+                return network.forward(self.model, x)
+        self.optimizer.zero_grad()
+        with torch.autocast(self.device, torch.bfloat16, enabled=network.autocast and self.device == "cuda"):
+            y = network.forward(self.model, x)
+            loss = network.loss(y, x)
+        loss.backward()
+        self.optimizer.step()
+        return y.detach()
+
+    def tensors(self, x: Tensor) -> dict[str, dict[str, Tensor]]:
+        """What one step from the initial state gives."""
+        torch.manual_seed(1)
+        buffers = dict(self.model.named_buffers())
+        for name, buffer in buffers.items():
+            buffer.copy_(self.initial[name])
+        return {
+            "output": {"output": self.step(x).clone()},
+            "gradients": {
+                name: p.grad.clone() for name, p in self.model.named_parameters() if p.grad is not None
+            },
+            "running_statistics": {name: b.clone() for name, b in buffers.items() if "running_" in name},
+        }
+
+    def milliseconds(self, steps: int) -> float:
+        synchronize = torch.get_device_module(self.device).synchronize
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step(self.x)
+        synchronize()
+        return round(1e3 * (time.perf_counter() - start) / steps, 3)
+
+
+@contextlib.contextmanager
+def side(name: str) -> Iterator[None]:
+    """Afterwards no override is left to cost another side host time."""
+    if (fields := SIDES[name]) is not None:
+        faltung.enable(**fields)
+    yield
+    switch.remove_overrides()
+
+
+def differences(
+    ours: dict[str, Tensor], stock: dict[str, Tensor], nudged: dict[str, Tensor], rounding: float
+) -> dict[str, Any]:
+    """`nudged` is stock's again, from an input that was moved by about one rounding."""
+
+    def lengths(tensors: dict[str, Tensor], origin: dict[str, Tensor] | None = None) -> Tensor:
+        vectors = (tensors[name].double() - (origin[name] if origin else 0) for name in stock)
+        return torch.stack([vector.norm() for vector in vectors]).cpu()
+
+    size, distance, noise = lengths(stock), lengths(ours, stock), lengths(nudged, stock)
+    is_close = distance <= NOISE_FACTOR * noise + rounding * size
+    return {
+        "tensors": len(stock),
+        "difference": float(f"{distance.norm() / size.norm():.3g}"),
+        "rounding_alone": float(f"{noise.norm() / size.norm():.3g}"),
+        "mismatched": [name for name, matches in zip(stock, is_close.tolist(), strict=True) if not matches],
+    }
+
+
+def _kind(event: Any) -> str:
+    """By the operator that it ran in. So a convolution's own copies count as convolution."""
+    names = []
+    while event is not None:
+        names.append(event.name.lower())
+        event = event.cpu_parent
+    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, " ".join(names))), "other")
+
+
+def device_milliseconds(stepper: Stepper) -> dict[str, float]:
+    with torch.profiler.profile(acc_events=True) as profile:
+        stepper.milliseconds(1)
+    totals: dict[str, float] = collections.defaultdict(float)
+    for event in profile.events():
+        if event.device_type == DeviceType.CPU:
+            us = event.self_device_time_total if stepper.device == "cuda" else event.self_cpu_time_total
+            totals[_kind(event)] += us / 1e3
+    return {kind: round(total, 3) for kind, total in totals.items()}
+
+
+def measure(name: str, device: str) -> dict[str, Any]:
+    torch.backends.cudnn.benchmark = True
+    stepper, is_gpu = Stepper(name, device), device == "cuda"
+    if is_gpu:
+        replayer.load(wait=True)
+    records: dict[str, dict[str, Any]] = {}
+    for each in SIDES:
+        with side(each):
+            records[each] = {"first_ms": stepper.milliseconds(1), "rounds_ms": []}
+            if is_gpu:
+                stepper.milliseconds(WARM_STEPS)
+            tensors = stepper.tensors(stepper.x)
+        if each == "stock":
+            stock = tensors
+            nudged = stepper.tensors(stepper.x * (1 + stepper.rounding * torch.randn_like(stepper.x)))
+        else:
+            parts = [part for part in stock if stock[part]]
+            compared = [differences(tensors[p], stock[p], nudged[p], stepper.rounding) for p in parts]
+            records[each] |= dict(zip(parts, compared, strict=True))
+            records[each]["matches"] = not any(part["mismatched"] for part in compared)
+    compiler.wait_for_all()
+    for _ in range(ROUNDS if is_gpu else 1):
+        for each, record in records.items():
+            with side(each):
+                record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))
+    row: dict[str, Any] = {"network": name}
+    # Profiling comes last, since launches may cost more after it.
+    for each, record in records.items():
+        with side(each):
+            record["device_ms"] = device_milliseconds(stepper)
+        row[f"{each}_ms"] = statistics.median(record["rounds_ms"])
+        if each != "stock":
+            row[f"{each}_ratio"] = round(row["stock_ms"] / row[f"{each}_ms"], 3)
+            row[f"{each}_matches"] = record.pop("matches")
+    return row | records
+
+
+def main() -> None:
+    parser = common.options(__doc__)
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--again", action="store_true", help="also measure networks that have a result")
+    arguments = common.parse(parser)
+    path, here = arguments.out / "whole-networks.json", machine(arguments.device)
+    earlier = common.load(path)
+    rows = {row["network"]: row for row in earlier["networks"]} if earlier.get("machine") == here else {}
+    for name in arguments.networks:
+        if arguments.again or "stock_ms" not in rows.get(name, {}):
+            with contextlib.closing(common.FreshProcess()) as process:
+                rows[name] = {"network": name} | process.call(measure, name, arguments.device)
+        print(common.flat(rows[name]))
+        done = [row for row in rows.values() if "stock_ms" in row]
+        means = {
+            each: round(statistics.geometric_mean(row[f"{each}_ratio"] for row in done), 3)
+            for each in SIDES
+            if done and each != "stock"
+        }
+        summary = {"networks": len(done), **means}
+        common.save(path, {"machine": here, "geometric_mean": summary, "networks": list(rows.values())})
+    print(f"geometric mean: {summary}\nwrote {path}")
+
+
+if __name__ == "__main__":
+    main()
