@@ -82,13 +82,16 @@ OPERATORS = {
 }
 
 
+def _is_on() -> bool:
+    return (policy := state.active.policy) is not None and policy.norms
+
+
 def _override(name: str) -> Callable[..., Any]:
     operator = OPERATORS[name]
 
     @hidden_from_dynamo
     def override(*values: Any) -> Any:
-        policy = state.active.policy
-        return serve(operator, values) if policy and policy.norms else _stock(name, values)
+        return serve(operator, values) if _is_on() else _stock(name, values)
 
     return override
 
@@ -145,7 +148,7 @@ def _autocast_override(name: str, attempt: Callable[..., Tensor | None], key: st
 
     @hidden_from_dynamo
     def override(keys: Any, *values: Any) -> Tensor:
-        if (y := attempt(*values)) is not None:
+        if _is_on() and (y := attempt(*values)) is not None:
             return y
         if stock is not None:
             return stock.call_boxed(keys, *values)
