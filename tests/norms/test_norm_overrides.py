@@ -126,6 +126,14 @@ def test_autocast_reads_the_half_input_in_place(name, layout, device, kernels):
         assert [(t.dtype, t.stride()) for t in results] == [(t.dtype, t.stride()) for t in stock]
 
 
+def test_gaps_between_samples_change_no_bit(device, kernels):
+    """Alone, a sample has no gaps, and is read where it lies."""
+    x = laid_out(randn(4, 16, 12, 12).to(device, BF16), "last")[::2]
+    with enabled(batch_invariant=True), autocast(device):
+        assert torch.equal(F.group_norm(x, 8)[:1], F.group_norm(x[:1], 8))
+    assert kernels == 2 * FORWARD
+
+
 def test_autocast_with_faltung_disabled_before_backward(device, kernels):
     module, twin = made("group", device)
     x = randn(*SHAPE).to(device, BF16)

@@ -33,9 +33,11 @@ def _dense(spec: TensorSpec) -> Dense:
 
 
 def _readable(tensor: Tensor, channels_last: bool = False) -> TensorSpec:
-    """The tensor, or the copy that kernels can read. A misaligned one's has its layout, and so its bits."""
+    """The tensor, or a copy that kernels can read. It keeps the innermost axis, and so the sums' order."""
     spec = TensorSpec.of(tensor)
     if not (spec.is_channels_first or spec.is_channels_last):
+        strides = spec.live_strides
+        channels_last = strides[1] == 1 or (channels_last and 1 not in strides[2:])
         return TensorSpec.dense(spec.shape, spec.dtype, channels_last)
     return TensorSpec(spec.shape, spec.strides, spec.dtype)
 
