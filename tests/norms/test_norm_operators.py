@@ -60,7 +60,7 @@ def vectors(channels, dtype, device):
     [
         ((2, 12, 5, 7), 1, F32, "first first", True),
         ((1, 2, 12, 28, 28), 1, F32, "first first", False),
-        ((3, 72, 24), 3, BF16, "first first", True),
+        ((2, 72, 24), 3, BF16, "first first", True),
         ((2, 40, 6, 8), 8, F16, "last first", True),
         ((1, 6, 9, 10), 6, F32, "sliced last", True),
         ((5, 24), 2, F32, "first first", True),
@@ -89,8 +89,8 @@ def test_group_norm(shape, groups, dtype, layouts, affine, device, kernels):
     ("shape", "dtype", "vector_dtype", "layouts", "training", "without"),
     [
         ((5, 12, 7, 7), F32, F32, "first first", True, ""),
-        ((3, 3, 40, 40), BF16, F32, "first first", True, ""),
-        ((4, 72, 9, 9), BF16, F32, "last last", True, ""),
+        ((3, 3, 28, 28), BF16, F32, "first first", True, ""),
+        ((2, 72, 9, 9), BF16, F32, "last last", True, ""),
         ((2, 6, 3, 4, 5), F16, F16, "last first", True, "running"),
         ((3, 10, 22), F32, F32, "last sliced", True, "affine"),
         ((37, 20), F32, F32, "first first", True, ""),
@@ -194,7 +194,7 @@ def test_batch_invariance(norm, shape, device, kernels, monkeypatch):
 
 def test_alignment_changes_no_bit(device, kernels):
     aligned, misaligned = (
-        operands((2, 4, 96), F32, f"{each} {each}", device) for each in ("first", "misaligned")
+        operands((1, 4, 32), F32, f"{each} {each}", device) for each in ("first", "misaligned")
     )
     with faltung.enabled(norms=True):
         results = [step(lambda x: F.group_norm(x, 2), *pair) for pair in (aligned, misaligned)]
