@@ -8,7 +8,7 @@ import itertools
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import common
@@ -148,17 +148,21 @@ def new_sizes(batch: int) -> Row:
 
 
 def main() -> None:
-    arguments = common.parse(common.options(__doc__))
-    device, path, rows = arguments.device, arguments.out / "host-time.json", []
+    parts: dict[str, Callable[[str], Iterable[Row]]] = {
+        "repeats": repeated_calls,
+        "threads": lambda device: [new_threads(device)],
+        "new-sizes": lambda _: map(new_sizes, (1, 2)),
+    }
+    parser = common.options(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments = common.parse(parser)
+    device, rows = arguments.device, []
+    path = arguments.out / ("host-time.json" if device == "cuda" else "host-time-cpu.json")
     torch.backends.cudnn.benchmark = True
     if device == "cuda":
         replayer.load(wait=True)
-    for part in (
-        lambda: repeated_calls(device),
-        lambda: [new_threads(device)],
-        lambda: map(new_sizes, (1, 2)),
-    ):
-        for row in part():
+    for name in arguments.parts:
+        for row in parts[name](device):
             rows.append(row)
             print(row)
             common.save(path, {"machine": machine(device), "rows": rows})

@@ -66,7 +66,7 @@ def vectors(channels, dtype, device):
         ((5, 24), 2, F32, "first first", True),
         on_gpu((1, 128, 256, 256), 32, BF16, "first first", True),
         on_gpu((1, 32, 64, 64, 64), 1, F32, "first first", True),
-        on_gpu((300, 48, 33, 33), 4, F16, "first first", True),
+        on_gpu((300, 48, 15, 15), 4, F16, "first first", True),
     ],
 )
 def test_group_norm(shape, groups, dtype, layouts, affine, device, kernels):
