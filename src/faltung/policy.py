@@ -68,6 +68,8 @@ class Policy:
         plans: An exported file whose choices win over rules and timing.
         cache_dir: Where measurements are stored. None is FALTUNG_CACHE_DIR, or the user's cache folder.
         norms: Whether `enable` also serves group, instance and batch norm on a GPU.
+        fuse: Whether `enable` rewrites `torch.compile`'s graphs: their layout, post-ops and padding.
+        channels_last: Whether, under `enable`, eager results are channels-last even where PyTorch's are not.
     """
 
     workspace_limit: int | str | None = None
@@ -84,6 +86,8 @@ class Policy:
     cache_dir: str | os.PathLike[str] | None = None
     # New fields go last: saved exports hold the fields by position, and older pickles get the default.
     norms: bool = False
+    fuse: bool = False
+    channels_last: bool = False
 
     def __post_init__(self) -> None:
         for name in _READERS:
@@ -268,4 +272,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "plans": _path,
     "cache_dir": _path,
     "norms": _switch,
+    "fuse": _switch,
+    "channels_last": _switch,
 }

@@ -199,6 +199,8 @@ class PolicyFlags(OptionGroup):
     plans: Annotated[str | None, _policy("An exported file whose choices win.", "FILE")] = None
     cache_dir: CacheDir = None
     norms: Annotated[bool | None, _policy("Also serve group, instance and batch norm on a GPU.")] = None
+    fuse: Annotated[bool | None, _policy("Rewrite torch.compile's graphs round the convolutions.")] = None
+    channels_last: Annotated[bool | None, _policy("Give channels-last results in eager mode.")] = None
 
     def _given(self) -> dict[str, Any]:
         return {
