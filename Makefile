@@ -5,7 +5,8 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 # What touches PyTorch's private names, its dispatcher or its compiler.
 INTERNALS := tests/test_compat.py tests/test_launch.py tests/api/test_enable.py tests/api/test_operators.py \
-	tests/api/test_modes.py tests/api/test_inductor.py tests/api/test_switches.py tests/api/test_overflow.py
+	tests/api/test_modes.py tests/api/test_inductor.py tests/api/test_switches.py tests/api/test_overflow.py \
+	tests/fusion
 
 .PHONY: bench test test-oldest lint sanitize other-gpus
 

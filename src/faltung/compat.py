@@ -110,6 +110,21 @@ TRITON = {
     "to_module": Private("triton._C.libtriton:llvm.to_module"),
     "update_hash": Private("triton.runtime.jit:DependenciesFinder._update_hash"),
 }
+# Without one of these, compiled graphs stay as they are.
+FUSION = {
+    "AttrSource": Private("torch._dynamo.source:AttrSource"),
+    "CustomGraphPass": Private("torch._inductor.custom_graph_pass:CustomGraphPass"),
+    "GuardBuilder": Private("torch._dynamo.guards:GuardBuilder"),
+    "ImportSource": Private("torch._dynamo.source:ImportSource"),
+    "OpOverload": Private("torch._ops:OpOverload"),
+    "TracingContext": Private("torch._guards:TracingContext"),
+    "force_stride_order": Private("torch._inductor.inductor_prims:force_stride_order"),
+    "install_guard": Private("torch._dynamo.guards:install_guard"),
+    "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
+    "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
+    "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
+    "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
+}
 # No convolution needs these. Without one, only its user fails.
 OPTIONAL = {
     "CppWrapperCodeCache": Private("torch._inductor.codecache:CppWrapperCodeCache"),
@@ -126,7 +141,7 @@ OPTIONAL = {
     "int_mm": Private("torch:_int_mm"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
 }
-_NAMES = PYTORCH | TRITON | OPTIONAL
+_NAMES = PYTORCH | TRITON | FUSION | OPTIONAL
 
 
 def _find(name: str) -> Any:
@@ -174,6 +189,10 @@ def is_imported(name: str) -> bool:
 def in_dual_level() -> bool:
     """Whether forward-mode AD is at work."""
     return sys.modules["torch.autograd.forward_ad"]._current_level >= 0
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
 
 
 def hidden_from_dynamo(function: Function) -> Function:

@@ -20,6 +20,7 @@ from faltung import compat
 from faltung.calls import state
 from faltung.calls.stepping_aside import broken_demands
 from faltung.errors import FaltungError
+from faltung.hooks import fusing
 
 _BACKWARD = "aten.convolution_backward.default"
 _CONVOLUTION = re.compile(r"conv(olution|(_?transpose)?\dd)", re.IGNORECASE)
@@ -67,7 +68,9 @@ def _dispatch_backward() -> None:
     compat.c_shims.pop(_BACKWARD, None)
 
 
-def _options_for(options: dict[str, Any], graph: Any, inputs: list[Any]) -> dict[str, Any]:
+def _options_for(backend: Any, graph: Any, inputs: list[Any]) -> dict[str, Any]:
+    options = backend.config
+
     def option(name: str) -> Any:
         return options[name] if name in options else operator.attrgetter(name)(compat.inductor_config)
 
@@ -76,6 +79,8 @@ def _options_for(options: dict[str, Any], graph: Any, inputs: list[Any]) -> dict
         on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
         for name in filter(option, _ESCAPES if on_gpu else _ESCAPES_ON_CPU):
             _warn(f"torch.compile has {name} on", "the graph's convolutions")
+        if added := fusing.options_for(backend, option):
+            options = options | added
     if not option("cpp_wrapper"):
         return options
     _dispatch_backward()
@@ -86,7 +91,7 @@ def _watched(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compile_graph)
     def compile_watched(backend: Any, graph: Any, inputs: list[Any], *more: Any, **named: Any) -> Any:
         try:
-            options = _options_for(backend.config, graph, inputs)
+            options = _options_for(backend, graph, inputs)
             if options is not backend.config:
                 backend = copy.copy(backend)  # Dynamo compares the user's backend from call to call
                 backend.config = options

@@ -11,7 +11,7 @@ import torch
 from faltung import compat, forks, selection
 from faltung.calls import replay, state
 from faltung.calls.stepping_aside import leave_all_to_stock
-from faltung.hooks import convolution, pooling
+from faltung.hooks import convolution, fusing, pooling
 from faltung.policy import Policy, policy_from_environment
 
 _lock = forks.Lock()
@@ -49,6 +49,7 @@ def _set(policy: Policy | None) -> None:
     with _lock:
         _scopes[next(reversed(_scopes))] = policy
         state.set_enabled_policy(policy)
+        fusing.follow(policy)
 
 
 def enable(**fields: Any) -> None:

@@ -1,0 +1,129 @@
+"""Read and extend Inductor's graphs, in which each node holds a fake value."""
+
+import contextlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, Proxy, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
+from torch.fx.proxy import GraphAppendingTracer
+
+from faltung import compat
+from faltung.problem import Ints
+
+aten = torch.ops.aten
+CAST = torch.ops.prims.convert_element_type.default
+
+
+def value(source: Any) -> Any:
+    """What a node or a proxy stands for. A constant stands for itself."""
+    source = source.node if isinstance(source, Proxy) else source
+    return source.meta.get("val") if isinstance(source, Node) else source
+
+
+def is_tensor(source: Any) -> bool:
+    return isinstance(value(source), Tensor)
+
+
+def calls(source: Any, *targets: Any) -> bool:
+    return isinstance(source, Node) and source.op == "call_function" and source.target in targets
+
+
+def is_operator(node: Node) -> bool:
+    return isinstance(node.target, compat.OpOverload)
+
+
+def arguments(node: Node) -> list[Any]:
+    """An operator's arguments in the order of its schema, with their defaults."""
+    rest = compat.schema_of(node.target).arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def mutates(node: Node) -> bool:
+    return is_operator(node) and compat.schema_of(node.target).is_mutable
+
+
+def is_view(node: Any) -> bool:
+    if calls(node, operator.getitem):
+        return is_view(node.args[0])
+    return is_operator(node) and node.target.is_view
+
+
+def is_pointwise(node: Any) -> bool:
+    return calls(node, CAST) or (is_operator(node) and torch.Tag.pointwise in node.target.tags)
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """At every size that the graph may meet."""
+    return len(first) == len(second) and all(map(statically_known_true, map(operator.eq, first, second)))
+
+
+def is_static(tensor: Tensor) -> bool:
+    return all(isinstance(number, int) for number in (*tensor.shape, *tensor.stride()))
+
+
+def hints(numbers: Sequence[Any]) -> Ints:
+    """Their values in the call that is being compiled. Unlike `int`, this doesn't tie the graph to them."""
+    return tuple(number if isinstance(number, int) else int(number.node.hint) for number in numbers)
+
+
+def evaluate(node: Any) -> None:
+    """Work out a node's fake value from those of its inputs."""
+    values, named = map_arg((node.args, node.kwargs), value)
+    modes = (value(source).fake_mode for source in node.all_input_nodes if is_tensor(source))
+    with next(modes, contextlib.nullcontext()), compat.python_dispatcher():
+        node.meta["val"] = node.target(*values, **named)
+
+
+class _Builder(GraphAppendingTracer):
+    def create_node(self, *values: Any, **named: Any) -> Node:
+        node = super().create_node(*values, **named)
+        evaluate(node)
+        return node
+
+    def __eq__(self, other: object) -> bool:
+        """An operator takes only proxies whose builders are equal."""
+        return isinstance(other, _Builder) and other.graph is self.graph
+
+    def __hash__(self) -> int:
+        return hash(self.graph)
+
+
+def proxy(node: Node) -> Proxy:
+    """Operators that are called on it add nodes to the graph."""
+    return Proxy(node, _Builder(node.graph))
+
+
+def size(tensor: Proxy, axis: int) -> Any:
+    length = value(tensor).shape[axis]
+    return int(length) if is_concrete_int(length) else aten.sym_size.int(tensor, axis)
+
+
+def sizes(tensor: Proxy) -> tuple[Any, ...]:
+    return tuple(size(tensor, axis) for axis in range(value(tensor).dim()))
+
+
+def cast(tensor: Proxy, dtype: torch.dtype) -> Proxy:
+    return tensor if value(tensor).dtype == dtype else CAST(tensor, dtype)
+
+
+def erase_unused(node: Node) -> None:
+    """Erase a node that nothing reads, and then what only it read."""
+    pending = {node: None}
+    while pending:
+        node, _ = pending.popitem()
+        if node.op == "call_function" and not node.users and not mutates(node):
+            pending |= dict.fromkeys(node.all_input_nodes)
+            node.graph.erase_node(node)
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    erase_unused(old)

@@ -1,0 +1,204 @@
+"""Carry channels-last from one rewritten call to the next, and restore the strides wherever they show.
+
+Inductor lays out a graph's outputs, and decides what it may overwrite in place, by the nodes' fake values.
+So those are worked out again for all that follows a rewritten call.
+"""
+
+import itertools
+import operator
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from faltung import compat
+from faltung.fusion.graphs import (
+    are_equal,
+    aten,
+    calls,
+    evaluate,
+    hints,
+    is_operator,
+    is_pointwise,
+    is_tensor,
+    is_view,
+    proxy,
+    size,
+    value,
+)
+from faltung.fusion.layers import BACKWARD, FORWARD
+
+BROADCAST = "faltung_broadcast"  # marks a node that expands a summed tensor
+_READS_STRIDES = re.compile(
+    r"strided|stride\b|resize|storage|\.set_?\.|view_as_|view\.dtype|alias\w|contiguous"
+)
+_TAKE_ANY_STRIDES = ("aten", "prims", "quantized_decomposed")
+
+
+def reads_strides(node: Any) -> bool:
+    """Whether its result may depend on how its inputs lie in memory. A custom operator's may."""
+    return is_operator(node) and (
+        node.target.namespace not in _TAKE_ANY_STRIDES or bool(_READS_STRIDES.search(str(node.target)))
+    )
+
+
+def _needs_its_strides(node: Node) -> bool:
+    """Inductor hands some of PyTorch's kernels the fake values' strides, trusting that they ran in eager."""
+    if calls(node, FORWARD, BACKWARD) or not is_operator(node):
+        return False
+    return reads_strides(node) or compat.layout_constraint(node.target) is not None
+
+
+def _order(tensor: Tensor) -> list[int]:
+    """Its axes, from the innermost."""
+    strides = hints(tensor.stride())
+    return sorted(range(tensor.dim()), key=lambda axis: (strides[axis], -axis))
+
+
+def _is_dense(tensor: Tensor, order: Sequence[int]) -> bool:
+    shape, strides, step = hints(tensor.shape), hints(tensor.stride()), 1
+    for axis in order:
+        if shape[axis] > 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return True
+
+
+def _channels_last(tensor: Tensor) -> list[int]:
+    return [1, *range(tensor.dim() - 1, 1, -1), 0]
+
+
+def _copy(node: Node, order: Sequence[int], like: Tensor | None = None) -> Node:
+    """A dense copy. Inductor merges it into the kernel that computes the node, if that is one of its own."""
+    source = proxy(node)
+    steps = [1, *itertools.accumulate([size(source, axis) for axis in order[:-1]], operator.mul)]
+    strides = [steps[order.index(axis)] for axis in range(len(order))]
+    if like is not None:  # the stride of an axis of size 1 can be any of them
+        strides = [
+            next((step for step in steps if are_equal([value(step)], [wanted])), stride)
+            for stride, wanted in zip(strides, like.stride(), strict=True)
+        ]
+    return compat.force_stride_order(aten.clone.default(source), strides).node
+
+
+def _bases(nodes: Sequence[Any]) -> Iterator[Node]:
+    for node in nodes:
+        while isinstance(node, Node) and is_view(node):
+            node = node.args[0]
+        if is_tensor(node) and node.op == "call_function" and value(node).dim() > 1:
+            yield node
+
+
+def hold_gradient_strides(joint: Graph) -> None:
+    """Inductor learns a gradient's strides from the saved tensors, which will have become channels-last."""
+    of_backward: set[Node] = set()
+    for node in joint.nodes:
+        is_tangent = node.op == "placeholder" and "tangents" in str(node.target)
+        if is_tangent or not of_backward.isdisjoint(node.all_input_nodes):
+            of_backward.add(node)
+    output = joint.output_node()
+    for node in output.all_input_nodes:
+        is_computed = node in of_backward and any(_bases([node]))
+        if is_computed and value(node).dim() > 2 and _is_dense(value(node), _order(value(node))):
+            with joint.inserting_before(output):
+                held = compat.force_stride_order(proxy(node), list(value(node).stride()))
+            output.replace_input_with(node, held.node)
+
+
+class Layout:
+    """Make it before any rewrite, while the fake values have the strides of eager mode.
+
+    Args:
+        visible: The graph's outputs that must keep their strides.
+    """
+
+    def __init__(self, graph: Graph, visible: Sequence[Any]) -> None:
+        self._graph = graph
+        self._readers = {node for node in graph.nodes if _needs_its_strides(node)}
+        read = [source for node in graph.nodes if node in self._readers for source in node.all_input_nodes]
+        self._kept = dict.fromkeys(_bases([*visible, *read]))
+        self._pins: dict[Node, Tensor] = {}
+
+    def can_restore(self) -> bool:
+        return all(_is_dense(value(node), _order(value(node))) for node in self._kept)
+
+    def pin(self) -> None:
+        """Put a stand-in between each tensor whose strides show and all that could see them."""
+        for node in self._kept:
+            with self._graph.inserting_after(node):
+                pin = self._graph.call_function(aten.clone.default, (node,))
+            self._pins[pin] = pin.meta["val"] = value(node)
+            node.replace_all_uses_with(
+                pin, lambda user: user.op == "output" or user in self._readers or is_view(user)
+            )
+
+    def settle(self, rewritten: Collection[Node]) -> None:
+        """After the rewrites, whose new calls are given."""
+        moved = set(rewritten)
+        for node in list(self._graph.nodes):
+            is_stale = not moved.isdisjoint(node.all_input_nodes)
+            if node in self._pins:
+                moved.add(self._restored(node))
+                continue
+            if node in rewritten:
+                self._feed(node, rewritten)
+            elif is_stale and node.op == "call_function":
+                self._refresh(node)
+                if isinstance(value(node), Tensor | list | tuple):
+                    moved.add(node)
+            if self._should_relay(node, rewritten):
+                moved.add(self._relay(node))
+
+    def _restored(self, pin: Any) -> Node:
+        source, before = pin.args[0], self._pins[pin]
+        if not are_equal(value(source).stride(), before.stride()):
+            with self._graph.inserting_before(pin):
+                source = _copy(source, _order(before), before)
+        pin.replace_all_uses_with(source)
+        self._graph.erase_node(pin)
+        return source
+
+    def _refresh(self, node: Any) -> None:
+        if calls(node, aten.view.default):
+            node.target = aten.reshape.default
+        evaluate(node)
+        if calls(node, aten.reshape.default):
+            # Inductor takes every reshape for a view, so one that can't be a view needs a copy of its own.
+            source = node.args[0]
+            if value(node).untyped_storage() is not value(source).untyped_storage():
+                with self._graph.inserting_before(node):
+                    copy = aten.clone.default(proxy(source), memory_format=torch.contiguous_format)
+                node.replace_input_with(source, copy.node)
+                evaluate(node)
+
+    def _should_relay(self, node: Node, rewritten: Collection[Node]) -> bool:
+        """Otherwise Inductor would write an elementwise result once for a call, and again for the others."""
+        is_shared = is_pointwise(node) and len(node.users) > 1
+        return is_shared and any(user in rewritten and node in _images(user) for user in node.users)
+
+    def _relay(self, node: Node) -> Node:
+        users = [user for user in node.users if user not in self._pins]
+        with self._graph.inserting_before(node.next):
+            copy = _copy(node, _channels_last(value(node)))
+        for user in users:
+            user.replace_input_with(node, copy)
+        return copy
+
+    def _feed(self, call: Node, rewritten: Collection[Node]) -> None:
+        for source in _images(call):
+            if not _is_dense(value(source), order := _channels_last(value(source))):
+                with self._graph.inserting_before(call):
+                    copy = _copy(source, order)
+                for user in [user for user in source.users if user in rewritten]:
+                    user.replace_input_with(source, copy)
+        # Inductor gives the operator exactly these strides.
+        call.meta["eager_input_vals"] = map_arg(call.args, value), {}
+
+
+def _images(call: Node) -> list[Node]:
+    """The operands that a call wants channels-last: all but vectors and broadcast sums."""
+    tensors = [source for source in call.all_input_nodes if is_tensor(source) and value(source).dim() > 2]
+    return [source for source in tensors if not source.meta.get(BROADCAST)]

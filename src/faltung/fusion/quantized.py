@@ -1,0 +1,87 @@
+"""Turn the dequantise, convolve, quantise of PyTorch's PT2E flow into one int8 call."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from faltung.dtypes import BYTES
+from faltung.fusion.epilogue import Link, rescale
+from faltung.fusion.graphs import arguments, aten, cast, proxy, sole_user, value
+from faltung.fusion.layers import Draft, Layer
+from faltung.fusion.prologue import Prologue
+
+_MOST_TERMS = (2**31 - 1) // 255**2  # in a sum that can't overflow
+_COMMUTE_WITH_A_SCALE = {"cast", "scale", "sum", "relu", "leaky_relu", "clipped_relu"}
+
+
+def _is(node: Any, name: str) -> bool:
+    """By name, because the operators exist only once something has imported them."""
+    return isinstance(node, Node) and str(node.target) == f"quantized_decomposed.{name}.default"
+
+
+def _has_constants(node: Node) -> bool:
+    """A per-tensor operator's scale is a number, and its zero point lies in the range of its bytes."""
+    _, scale, zero_point, _, _, dtype = arguments(node)[:6]
+    if dtype not in BYTES or type(scale) is not float or type(zero_point) is not int:
+        return False
+    return 0 < scale < math.inf and torch.iinfo(dtype).min <= zero_point <= torch.iinfo(dtype).max
+
+
+def _is_dequantized(node: Any) -> bool:
+    return _is(node, "dequantize_per_tensor") and _has_constants(node) and value(node).dtype == torch.float32
+
+
+def _sum_bytes(draft: Draft) -> None:
+    """A quantised residual is read as it is, unless it has a zero point, or is an input that may change."""
+    steps, places = list(draft.tail.steps), [i for i, step in enumerate(draft.tail.steps) if step[0] == "sum"]
+    for index, (place, addend) in enumerate(zip(places, draft.sums, strict=True)):
+        if _is_dequantized(addend.node):
+            source, scale, zero_point = arguments(addend.node)[:3]
+            if zero_point == 0 and _is(source, "quantize_per_tensor"):
+                draft.sums[index], steps[place] = proxy(source), ("sum", steps[place][1] * scale)
+    draft.tail = draft.tail._replace(steps=tuple(steps))
+
+
+def dequantizing_before(x: Node, w: Node, layer: Layer) -> Prologue | None:
+    by_channel = _is(w, "dequantize_per_channel") and arguments(w)[3] == 0 and value(w.args[0]).dtype in BYTES
+    if not (_is_dequantized(x) and (by_channel or _is_dequantized(w))):
+        return None
+    if layer.transposed or math.prod(layer.w_shape[1:]) > _MOST_TERMS:
+        return None
+    (x_bytes, x_scale, x_zero), (w_bytes, w_scale, w_zero) = arguments(x)[:3], arguments(w)[:3]
+
+    def apply(draft: Draft) -> None:
+        """It comes after the epilogue's links, so that the bias is whole when it changes its units."""
+        draft.x, draft.w = proxy(x_bytes), proxy(w_bytes)
+        draft.tail = draft.tail._replace(input_zero_point=x_zero)
+        if by_channel:
+            unit = aten.mul.Tensor(cast(proxy(w_scale), torch.float32), x_scale)
+            draft.scales = unit if draft.scales is None else aten.mul.Tensor(draft.scales, unit)
+            draft.zero_points = None if w_zero is None else cast(proxy(w_zero), torch.int32)
+        else:
+            unit = x_scale * w_scale
+            draft.tail = draft.tail._replace(scale=draft.tail.scale * unit, weight_zero_point=w_zero)
+        if draft.bias is not None:
+            draft.bias = aten.div.Tensor(draft.bias, unit)
+        _sum_bytes(draft)
+
+    return Prologue("int8", [x, w], apply)
+
+
+def quantizer_after(node: Node, links: Sequence[Link]) -> Node | None:
+    """The node that alone reads a chain's result, and rounds it to the whole range of a byte."""
+    user = sole_user(node)
+    if user is None or not (_is(user, "quantize_per_tensor") and _has_constants(user)):
+        return None
+    least, most, dtype = arguments(user)[3:6]
+    is_whole_range = (least, most) == (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return user if is_whole_range and all(link.kind in _COMMUTE_WITH_A_SCALE for link in links) else None
+
+
+def quantize(draft: Draft, quantizer: Node) -> None:
+    _, scale, zero_point, _, _, dtype = arguments(quantizer)
+    rescale(draft, 1 / scale)
+    draft.tail = draft.tail._replace(out_dtype=dtype, output_zero_point=zero_point)

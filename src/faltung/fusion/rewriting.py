@@ -1,0 +1,143 @@
+"""Replace each convolution of a graph, with what can be fused into it, by one of Faltung's operators."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from faltung import compat
+from faltung.api import packed
+from faltung.calls.convolution import Convolution, Tail
+from faltung.fusion import demands, epilogue, prologue, quantized
+from faltung.fusion.epilogue import Link
+from faltung.fusion.graphs import (
+    are_equal,
+    arguments,
+    aten,
+    calls,
+    erase_unused,
+    mutates,
+    proxy,
+    replace,
+    sizes,
+    value,
+)
+from faltung.fusion.layers import BACKWARD, FORWARD, Draft, layer_of, operands
+from faltung.fusion.layout import BROADCAST
+from faltung.fusion.prologue import Prologue
+from faltung.policy import Policy
+
+log = logging.getLogger("faltung.fusion")
+
+
+class Rewriter:
+    """The calls name no policy. Like the convolutions that they replace, they follow the enabled one."""
+
+    def __init__(self, graph: Graph, policy: Policy) -> None:
+        self._graph, self._policy = graph, policy
+        # No read may move past a write to one of the graph's inputs.
+        self._writes_before = dict(
+            zip(graph.nodes, itertools.accumulate(map(mutates, graph.nodes)), strict=True)
+        )
+
+    def run(self) -> list[Node]:
+        """Give the new calls. It goes backwards, so the sum of two convolutions is part of the later one."""
+        nodes = [node for node in reversed(self._graph.nodes) if calls(node, FORWARD, BACKWARD)]
+        made = [self._forward(node) if calls(node, FORWARD) else self._backward(node) for node in nodes]
+        compat.topological_sort(self._graph)
+        return made
+
+    def _forward(self, node: Node) -> Node:
+        (x, w, _), layer = operands(node), layer_of(node)
+        before = (
+            quantized.dequantizing_before(x, w, layer)
+            or prologue.padding_before(x, layer)
+            or prologue.upsampling_before(x, layer)
+        )
+        links = [] if compat.inductor_config.emulate_precision_casts else epilogue.links_after(node)
+        if links and epilogue.joins_a_kernel(links[-1].result):
+            log.info("%s: what follows stays in the elementwise kernel that reads it", node.name)
+            links = []
+        options = itertools.product([before, None] if before else [None], [links, []] if links else [[]])
+        return next(call for option in options if (call := self._attempt(node, *option)))
+
+    def _attempt(self, node: Node, before: Prologue | None, links: Sequence[Link]) -> Node | None:
+        """A convolution on its own always succeeds: the whole graph was checked for that."""
+        last = links[-1].result if links else node
+        quantizer = quantized.quantizer_after(last, links) if before and before.name == "int8" else None
+        last = quantizer or last
+        parts = [before.name] if before else []
+        parts += [link.kind for link in links if link.kind != "cast"] + ["quantise"] * bool(quantizer)
+        if len({self._writes_before[each] for each in (node, last, *(before.nodes if before else ()))}) > 1:
+            log.info("%s: not fused with %s: an input changes in between", node.name, ", ".join(parts))
+            return None
+        with self._graph.inserting_before(last):
+            x, w, bias = operands(node)
+            draft = Draft(layer_of(node), proxy(x), proxy(w), bias and proxy(bias), Tail(value(node).dtype))
+            epilogue.extend(draft, links)
+            if before:
+                before.apply(draft)
+            if quantizer:
+                quantized.quantize(draft, quantizer)
+            call, tail, tensors = _emit(draft)
+        if parts and (reason := demands.forward_refusal(self._policy, draft.layer, tail, tensors)):
+            log.info("%s: not fused with %s: %s", node.name, ", ".join(parts), reason)
+            erase_unused(call)
+            return None
+        log.info("%s: fused with %s", node.name, ", ".join(parts) or "nothing; channels-last")
+        added = call
+        while added not in self._writes_before:
+            self._writes_before[added], added = self._writes_before[last], added.prev
+        replace(last, call)
+        return call
+
+    def _backward(self, node: Node) -> Node:
+        (x, w, dy), layer, wanted = operands(node), layer_of(node), list(arguments(node)[-1])
+        results: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users]
+        summed = _bias_gradient(dy) if wanted[1] and not wanted[2] else None
+        if summed and self._writes_before[summed] == self._writes_before[node]:
+            if reason := demands.backward_refusal(self._policy, layer, value(x), [*wanted[:2], True]):
+                log.info("%s: not fused with the bias gradient: %s", node.name, reason)
+            else:
+                results, wanted[2] = [*results, (summed, 2)], True
+        with self._graph.inserting_before(node):
+            convolution = Convolution(layer.geometry(sizes(proxy(x))), True, None)
+            read: Any = proxy(dy), proxy(x) if wanted[1] else None, proxy(w) if wanted[0] else None
+            gradients: Any = packed.backward_operator(convolution, wanted[2], *read)
+        log.info(
+            "%s: fused with %s", node.name, "the bias gradient" if wanted[2] else "nothing; channels-last"
+        )
+        call = next(each.node.args[0] for each in gradients if each is not None)
+        for old, index in results:
+            if gradients[index] is not None:
+                replace(old, gradients[index].node)
+        return call
+
+
+def _emit(draft: Draft) -> tuple[Node, Tail, list[Any]]:
+    geometry, tail, scales = draft.layer.geometry(sizes(draft.x)), draft.tail, draft.scales
+    if scales is not None and tail.scale != 1:
+        scales, tail = aten.mul.Tensor(scales, tail.scale), tail._replace(scale=1.0)
+    y_shape, sums = [value(size) for size in geometry.y_shape], []
+    for addend in draft.sums:
+        if not are_equal(value(addend).shape, y_shape):
+            addend = aten.expand.default(addend, list(geometry.y_shape))
+            addend.node.meta[BROADCAST] = True
+        sums.append(addend)
+    tensors: list[Any] = [draft.x, draft.w, draft.bias, scales, draft.zero_points, *sums]
+    result: Any = packed.forward_operator(Convolution(geometry, True, None), tail, *tensors)
+    return result.node, tail, tensors
+
+
+def _bias_gradient(dy: Node) -> Node | None:
+    """On a GPU, Inductor splits it off as a sum."""
+    rank = value(dy).dim()
+    for user in dy.users:
+        if calls(user, aten.sum.dim_IntList):
+            _, axes, keeps_axes, dtype = arguments(user)
+            spares_channels = sorted(axis % rank for axis in axes or ()) == [0, *range(2, rank)]
+            if spares_channels and not keeps_axes and dtype is None:
+                return user
+    return None

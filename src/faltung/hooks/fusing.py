@@ -1,0 +1,46 @@
+"""Add the fusion pass to a compilation, and have Dynamo compile again when the policy changes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from faltung import compat
+from faltung.calls import state
+from faltung.errors import FaltungError
+from faltung.policy import Policy
+
+# What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
+# policy, and graphs get no guard before then.
+guarded: str | None = None
+
+
+def follow(policy: Policy | None) -> None:
+    global guarded
+    if policy and policy.fuse:
+        guarded = repr(policy)
+    elif guarded:
+        guarded = ""
+
+
+def _install_guard() -> None:
+    package, *path = f"{__name__}.guarded".split(".")
+    source = functools.reduce(compat.AttrSource, path, compat.ImportSource(package))
+    compat.install_guard(source.make_guard(compat.GuardBuilder.EQUALS_MATCH))
+
+
+def options_for(backend: Any, option: Callable[[str], Any]) -> dict[str, Any]:
+    """What to add to the options of a graph with convolutions. AOTInductor's must run without Faltung."""
+    if guarded is None or backend.compiler_name != "inductor" or not compat.TracingContext.try_get():
+        return {}
+    try:
+        _install_guard()
+        if not ((policy := state.enabled_policy()) and policy.fuse):
+            return {}
+        for name in compat.FUSION:  # now, rather than halfway through a graph
+            getattr(compat, name)
+    except FaltungError as error:
+        compat.warn_once(str(error), "compiled graphs stay as they are")
+        return {}
+    from faltung.fusion import passes
+
+    return passes.options(policy, option)

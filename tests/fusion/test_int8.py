@@ -1,0 +1,78 @@
+"""The operators that PyTorch's PT2E flow leaves round a convolution become one int8 call."""
+
+import random
+
+import pytest
+import torch
+import torch.ao.quantization.fx._decomposed  # it defines the operators
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import faltung
+
+Q = torch.ops.quantized_decomposed
+
+
+def byte_range(dtype):
+    return torch.iinfo(dtype).min, torch.iinfo(dtype).max
+
+
+def generated(seed, device, activation=F.relu, narrow=False):
+    pick, rank, by_channel = random.Random(seed), seed % 3 + 1, seed % 2
+    dtype, out_dtype = (pick.choice([torch.int8, torch.uint8]) for _ in range(2))
+    x_zero, y_zero = (byte_range(each)[0] + pick.randrange(100) for each in (dtype, out_dtype))
+    stride, groups, has_residual = pick.randint(1, 2), pick.randint(1, 2), seed % 4 >= 2
+    least, most = byte_range(out_dtype)
+
+    def block(x, w, scales, zero_points, bias):
+        x = Q.dequantize_per_tensor.default(x, 0.02, x_zero, *byte_range(dtype), dtype)
+        if by_channel:
+            w = Q.dequantize_per_channel.default(w, scales, zero_points, 0, -127, 127, torch.int8)
+        else:
+            w = Q.dequantize_per_tensor.default(w, 0.001, seed, -127, 127, torch.int8)
+        y = getattr(F, f"conv{rank}d")(x, w, bias, stride, 1, 1, groups)
+        y = activation(y + x[(..., *[slice(None, None, stride)] * rank)] if has_residual else y)
+        return Q.quantize_per_tensor.default(y, 0.05, y_zero, least, most - 200 * narrow, out_dtype)
+
+    x = torch.randint(*byte_range(dtype), (2, 8, *[5] * rank), dtype=dtype)
+    w = torch.randint(-127, 127, (8, 8 // groups, *[3] * rank), dtype=torch.int8)
+    tensors = x, w, 0.001 + torch.rand(8) / 1000, torch.randint(-3, 3, (8,)), torch.randn(8)
+    return block, [tensor.to(device) for tensor in tensors], ["int8", *["sum"] * has_residual]
+
+
+def assert_within_a_step(block, tensors):
+    """Only a value that lies on the edge between two steps may round the other way."""
+    with faltung.enabled(fuse=True):
+        actual = torch.compile(block)(*tensors)
+    expected = block(*tensors)
+    assert_close(actual.int(), expected.int(), atol=1, rtol=0)
+    assert (actual != expected).float().mean() < 0.01 and len(expected.unique()) > 10
+    assert actual.dtype == expected.dtype and actual.stride() == expected.stride()
+    assert [row.problem.is_integer for row in faltung.stats()] == [True]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_generated_block_becomes_one_call(seed, device, graphs, said):
+    name, activation = ("relu", F.relu) if seed < 6 else ("clipped_relu", lambda y: F.hardtanh(y, 0, 2))
+    block, tensors, parts = generated(seed, device, activation)
+    assert_within_a_step(block, tensors)
+    assert said() == [f"fused with {', '.join(parts)}, {name}, quantise"]
+
+
+@pytest.mark.parametrize(("name", "settings"), [("silu", {"activation": F.silu}), ("relu", {"narrow": True})])
+def test_the_quantiser_stays_if_the_epilogue_cant_be_it(name, settings, device, graphs, said):
+    assert_within_a_step(*generated(1, device, **settings)[:2])
+    assert said() == [f"fused with int8, {name}"]
+
+
+def test_a_quantised_residual_is_read_as_bytes(device, graphs):
+    def block(x, w):
+        x = Q.quantize_per_tensor.default(x, 0.02, 0, 0, 255, torch.uint8)
+        x = Q.dequantize_per_tensor.default(x, 0.02, 0, 0, 255, torch.uint8)
+        y = F.conv1d(x, Q.dequantize_per_tensor.default(w, 0.001, 0, -127, 127, torch.int8), padding=1)
+        return Q.quantize_per_tensor.default(y + x, 0.03, 3, -128, 127, torch.int8)
+
+    w = torch.randint(-127, 127, (8, 8, 3), dtype=torch.int8, device=device)
+    assert_within_a_step(block, [torch.randn(2, 8, 40, device=device), w])
+    (row,) = faltung.stats()
+    assert [step.tensor.dtype for step in row.problem.epilogue.sums] == [torch.uint8]
