@@ -20,6 +20,7 @@ from faltung.calls.stepping_aside import broken_demands, refusal
 from faltung.compat import hidden_from_dynamo
 from faltung.dtypes import FLOATS
 from faltung.hooks import inductor
+from faltung.hooks.callers import by_caller
 from faltung.hooks.nearby import handed_to_stock
 from faltung.policy import Policy
 from faltung.problem import Ints
@@ -107,12 +108,13 @@ def _valid_geometry(a: Any) -> Geometry | None:
     )
 
 
-def _layer(call: Call) -> Convolution | None:
+def _layer(call: Call, channels_last: bool) -> Convolution | None:
     """None for a call that Faltung has no algorithm for, or that came just as another thread disabled it."""
     x, geometry = call.arguments.x, _valid_geometry(call.arguments)
     if geometry is None or x.dtype not in FLOATS or x.numel() == 0 or not call.settings.enabled:
         return None
-    return Convolution(geometry, stock_layout_of(geometry, x, call.arguments.w), _policy(call))
+    channels_last = channels_last or stock_layout_of(geometry, x, call.arguments.w)
+    return Convolution(geometry, channels_last, _policy(call))
 
 
 def _leave_to_stock(name: str, call: Call) -> Any:
@@ -127,8 +129,8 @@ def _leave_to_stock(name: str, call: Call) -> Any:
     raise refusal(f"Faltung has no algorithm for this convolution of {operands}", broken)
 
 
-def _plan_forward(call: Call) -> Planned | None:
-    if (layer := _layer(call)) is None:
+def _plan_forward(call: Call, channels_last: bool = False) -> Planned | None:
+    if (layer := _layer(call, channels_last)) is None:
         return None
     a = call.arguments
     plan = plan_forward(layer, Tail(a.x.dtype), ForwardTensors(a.x, a.w, a.bias), call.earlier)
@@ -136,18 +138,19 @@ def _plan_forward(call: Call) -> Planned | None:
     def run(a: Any) -> Tensor:
         return plan(a.x, a.w, NO_EXTRAS if a.bias is None else quick_extras(a.bias.contiguous(), None, None))
 
-    return Planned(run, [plan], handed_to_stock([plan]))
+    return Planned(run, [plan], None if channels_last else handed_to_stock([plan]))
 
 
-def _plan_backward(call: Call) -> Planned | None:
-    if (layer := _layer(call)) is None:
+def _plan_backward(call: Call, channels_last: bool = False) -> Planned | None:
+    if (layer := _layer(call, channels_last)) is None:
         return None
     a = call.arguments
     wants_x, wants_w, wants_bias = a.wanted
     backward = Backward(
         layer, a.dy, a.x if wants_w else None, a.w if wants_x else None, wants_bias, call.earlier
     )
-    return Planned(lambda a: backward(a.dy, a.x, a.w), backward.plans, handed_to_stock(backward.plans))
+    nearby = None if channels_last else handed_to_stock(backward.plans)
+    return Planned(lambda a: backward(a.dy, a.x, a.w), backward.plans, nearby)
 
 
 OPERATORS = {
@@ -164,18 +167,24 @@ OPERATORS = {
     )
 }
 
+# Not `_convolution`, which is how TorchScript's and C++ graphs arrive.
+_BY_CALLER = {
+    name: by_caller(OPERATORS[name], functools.partial(plan, channels_last=True))
+    for name, plan in (("convolution", _plan_forward), ("convolution_backward", _plan_backward))
+}
+
 
 def _override(name: str) -> Callable[..., Any]:
-    operator, is_outermost = OPERATORS[name], name == "convolution"
+    operator, pick, is_outermost = OPERATORS[name], _BY_CALLER.get(name), name == "convolution"
 
     @hidden_from_dynamo
     def override(*values: Any) -> Any:
         if is_outermost and compat.is_tracing():
             # On to `_convolution`, which is what the TorchScript tracer records.
             return stock_kernel(name, values[0].is_cuda)(*values)
-        if not state.active or inside_stock.depth:
+        if (policy := state.active.policy) is None or inside_stock.depth:
             return _stock(name, values)
-        return serve(operator, values)
+        return serve(pick() if policy.channels_last and pick else operator, values)
 
     return override
 

@@ -15,6 +15,7 @@ from faltung.calls.serving import serve
 from faltung.compat import hidden_from_dynamo
 from faltung.devices import describe
 from faltung.dtypes import HALVES
+from faltung.hooks.callers import by_caller, is_eager
 from faltung.launch.kernel import triton_unavailable
 from faltung.norms import aten, autograd, planning
 from faltung.norms.jobs import Job
@@ -55,9 +56,9 @@ def _plan_stock(name: str, a: Any) -> Planned | None:
     return Planned(run)
 
 
-def _plan(name: str, call: Call) -> Planned | None:
+def _plan(name: str, call: Call, channels_last: bool = False) -> Planned | None:
     if job := _job(name, call):
-        return planning.plan_job(job, call)
+        return planning.plan_job(job, call, channels_last)
     x = call.arguments.x
     planning.note_lapse(
         call.settings.enabled.policy, x, f"Faltung has no kernels for this {name} of {x.dtype}"
@@ -88,10 +89,13 @@ def _is_on() -> bool:
 
 def _override(name: str) -> Callable[..., Any]:
     operator = OPERATORS[name]
+    pick = by_caller(operator, functools.partial(_plan, name, channels_last=True))
 
     @hidden_from_dynamo
     def override(*values: Any) -> Any:
-        return serve(operator, values) if _is_on() else _stock(name, values)
+        if (policy := state.active.policy) is None or not policy.norms:
+            return _stock(name, values)
+        return serve(pick() if policy.channels_last else operator, values)
 
     return override
 
@@ -114,6 +118,10 @@ def _reads_in_place(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> bo
     )
 
 
+def _wants_channels_last() -> bool:
+    return (policy := state.active.policy) is not None and policy.channels_last and is_eager()
+
+
 def _group_norm(
     x: Tensor,
     groups: int,
@@ -124,7 +132,7 @@ def _group_norm(
 ) -> Tensor | None:
     """The dispatcher leaves out trailing arguments that have their defaults."""
     if _reads_in_place(x, weight, bias) and groups > 0 and x.shape[1] % groups == 0:
-        return autograd.group_norm(x, weight, bias, groups, eps, torch.float32)
+        return autograd.group_norm(x, weight, bias, groups, eps, torch.float32, _wants_channels_last())
     return None
 
 
@@ -136,7 +144,7 @@ def _instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest:
         and running_var is None
         and _reads_in_place(x, weight, bias)
     ):
-        return autograd.group_norm(x, weight, bias, x.shape[1], eps, x.dtype)
+        return autograd.group_norm(x, weight, bias, x.shape[1], eps, x.dtype, _wants_channels_last())
     return None
 
 

@@ -26,16 +26,16 @@ def _plan_forward(call: Call) -> Planned | None:
     if not is_wanted(a.x, call.settings.enabled.policy):
         return None
     sizes, y = group_sizes(a.x, a.groups), TensorSpec.dense(tuple(a.x.shape), a.dtype)
-    return plan_job(forward_job(a, sizes, y, TensorSpec.dense((sizes.batch, a.groups), torch.float32)), call)
+    job = forward_job(a, sizes, y, TensorSpec.dense((sizes.batch, a.groups), torch.float32))
+    return plan_job(job, call, a.channels_last)
 
 
 def _plan_backward(call: Call) -> Planned | None:
     a = call.arguments
     if not is_wanted(a.x, call.settings.enabled.policy):
         return None
-    return plan_job(
-        backward_job(a, group_sizes(a.x, a.groups), dense_strides(tuple(a.x.shape)), a.wanted), call
-    )
+    job = backward_job(a, group_sizes(a.x, a.groups), dense_strides(tuple(a.x.shape)), a.wanted)
+    return plan_job(job, call, a.channels_last)
 
 
 def _forward_by_pytorch(a: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,10 +64,12 @@ def _backward_by_pytorch(a: Any) -> tuple[Tensor | None, ...]:
 
 
 _FORWARD = operator_of(
-    "x weight bias groups eps dtype", _plan_forward, lambda call: _forward_by_pytorch(call.arguments)
+    "x weight bias groups eps dtype channels_last",
+    _plan_forward,
+    lambda call: _forward_by_pytorch(call.arguments),
 )
 _BACKWARD = operator_of(
-    "dy x mean rstd weight groups eps wanted",
+    "dy x mean rstd weight groups eps wanted channels_last",
     _plan_backward,
     lambda call: _backward_by_pytorch(call.arguments),
 )
@@ -76,7 +78,7 @@ _BACKWARD = operator_of(
 class GroupNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *values: Any) -> Tensor:
-        x, weight, _, ctx.groups, ctx.eps, _ = values
+        x, weight, _, ctx.groups, ctx.eps, _, ctx.channels_last = values
         y, mean, rstd = serve(_FORWARD, values)
         ctx.save_for_backward(x, mean, rstd, weight)
         return y
@@ -85,15 +87,21 @@ class GroupNorm(torch.autograd.Function):
     @hidden_from_dynamo
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         tensors = (dy, *ctx.saved_tensors)
-        values = (*tensors, ctx.groups, ctx.eps, ctx.needs_input_grad[:3])
+        values = (*tensors, ctx.groups, ctx.eps, ctx.needs_input_grad[:3], ctx.channels_last)
         if torch.compiler.is_compiling() or not are_plain(tensors) or may_differentiate(tensors):
-            return *_backward_by_pytorch(_BACKWARD.arguments(*values)), None, None, None
-        return *serve(_BACKWARD, values), None, None, None
+            return *_backward_by_pytorch(_BACKWARD.arguments(*values)), None, None, None, None
+        return *serve(_BACKWARD, values), None, None, None, None
 
 
 def group_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float, dtype: torch.dtype
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    eps: float,
+    dtype: torch.dtype,
+    channels_last: bool = False,
 ) -> Tensor:
-    """For valid arguments and plain tensors, outside forward-mode AD. The result is channels-first."""
-    values = (x, weight, bias, groups, eps, dtype)
+    """For valid arguments and plain tensors, outside forward-mode AD."""
+    values = (x, weight, bias, groups, eps, dtype, channels_last)
     return GroupNorm.apply(*values) if may_differentiate(values[:3]) else serve(_FORWARD, values)[0]

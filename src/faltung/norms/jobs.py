@@ -94,6 +94,19 @@ def backward_job(
     return Job(form, sizes, sources, _copies(a, dy=dy, x=x), {"dx": dx, "dweight": dweight, "dbias": dbias})
 
 
+def made_channels_last(job: Job) -> Job:
+    """With a channels-last result. Batch norm's has x's layout, since instance norm takes a view of it."""
+    form, name = job.form, "y" if isinstance(job.form, ForwardForm) else "dx"
+    spec = job.results[name]
+    if spec is None or not 3 <= len(spec.shape) <= 5:
+        return job
+    spec = TensorSpec.dense(spec.shape, spec.dtype, channels_last=True)
+    if job.sizes.across_batch and (isinstance(form, ForwardForm) or not form.x.channels_last):
+        return job
+    form = form._replace(y=_dense(spec)) if isinstance(form, ForwardForm) else form._replace(dx=_dense(spec))
+    return job._replace(form=form, results=job.results | {name: spec})
+
+
 def runner(job: Job, run_pass: Callable[..., None], device: Device) -> Callable[[Any], tuple[Any, ...]]:
     """It takes the call's arguments, or their placeholders, and gives its results."""
     specs = {name: spec for name, spec in (job.copies | job.results).items() if spec}
