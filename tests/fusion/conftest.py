@@ -9,6 +9,7 @@ from torch._inductor.virtualized import V
 
 import faltung
 from faltung import selection
+from faltung.fusion.graphs import hints, outputs, value
 from faltung.hooks import fusing
 
 
@@ -47,6 +48,9 @@ def graphs(device, monkeypatch):
             mode = compile_fx.fake_tensor_prop(module, inputs)
         with V.set_fake_mode(mode):
             noting(module, is_inference=is_inference)
+        if (strides := torch._guards.TracingContext.get().output_strides) is not None:  # for backward
+            results = [value(node) for node in outputs(module.graph)]
+            strides += [hints(each.stride()) if torch.is_tensor(each) else None for each in results]
         return make_boxed_func(module)
 
     def compile_interpreted(module, inputs, config_patches, **_):

@@ -22,7 +22,7 @@ def problems(monkeypatch):
 
 def network(x, first, second, bias):
     convolve = getattr(F, f"conv{x.dim() - 2}d")
-    hidden = F.silu(F.group_norm(convolve(x, first, bias, padding=1), 2))
+    hidden = F.silu(F.group_norm(convolve(x, first, bias, padding=1), 2, bias, bias))
     return convolve(convolve(hidden, second, padding=1).relu(), second, bias, padding=1) + hidden
 
 
@@ -36,9 +36,16 @@ def test_every_pass_is_channels_last(size, device, graphs, problems):
     check(network, *network_tensors(maker(device, grad=True), *size))
     assert len(problems) == 9
     assert all(spec.is_channels_last for problem in problems for spec in (problem.x, problem.w, problem.y))
-    saved = [node.meta["val"] for node in graphs[0].output_node().args[0][1:] if node.op != "placeholder"]
+    saved = [node.meta["val"] for node in graphs[0].output_node().args[0][1:]]
     activations = [tensor for tensor in saved if tensor.shape == (2, 4, *size)]
     assert len(activations) >= 3 and all(tensor.stride(1) == 1 for tensor in activations)
+
+
+def test_a_view_is_saved_as_the_convolution_read_it(device, graphs):
+    new = maker(device, grad=True)
+    check(lambda x, w: F.conv1d(F.instance_norm(x).tanh_(), w), new(2, 4, 6), new(4, 4, 3))
+    (call,) = graphs[0].find_nodes(op="call_function", target=torch.ops.faltung.packed_conv.default)
+    assert graphs[0].output_node() in call.args[0].users
 
 
 @pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
@@ -75,7 +82,7 @@ class ReadsSavedMemory(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy):
         (y,) = ctx.saved_tensors
-        return dy * y.as_strided(y.shape, (1, 2, 3, 4))
+        return y.as_strided(y.shape, (1, 2, 3, 4)) * (y * dy).as_strided(y.shape, (4, 3, 2, 1))
 
 
 def overwrite_a_reshaped_copy(y, x):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, Proxy, map_arg
+from torch.fx import Graph, Node, Proxy, map_arg
 from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -54,6 +54,11 @@ def is_view(node: Any) -> bool:
 
 def is_pointwise(node: Any) -> bool:
     return calls(node, CAST) or (is_operator(node) and torch.Tag.pointwise in node.target.tags)
+
+
+def outputs(graph: Graph) -> list[Any]:
+    results = graph.output_node().args[0]
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 def sole_user(node: Node) -> Node | None:

@@ -23,8 +23,10 @@ from faltung.fusion.graphs import (
     hints,
     is_operator,
     is_pointwise,
+    is_static,
     is_tensor,
     is_view,
+    outputs,
     proxy,
     size,
     value,
@@ -33,23 +35,21 @@ from faltung.fusion.layers import BACKWARD, FORWARD
 
 BROADCAST = "faltung_broadcast"  # marks a node that expands a summed tensor
 _READS_STRIDES = re.compile(
-    r"strided|stride\b|resize|storage|\.set_?\.|view_as_|view\.dtype|alias\w|contiguous"
+    r"as_strided|stride\b|resize|storage|\.set_?\.|view_as_|view\.dtype|alias\w|contiguous"
 )
 _TAKE_ANY_STRIDES = ("aten", "prims", "quantized_decomposed")
 
 
-def reads_strides(node: Any) -> bool:
-    """Whether its result may depend on how its inputs lie in memory. A custom operator's may."""
-    return is_operator(node) and (
-        node.target.namespace not in _TAKE_ANY_STRIDES or bool(_READS_STRIDES.search(str(node.target)))
-    )
-
-
-def _needs_its_strides(node: Node) -> bool:
-    """Inductor hands some of PyTorch's kernels the fake values' strides, trusting that they ran in eager."""
+def _needs_its_strides(node: Any) -> bool:
+    """Whether its result may depend on how its inputs lie in memory, as a custom operator's may."""
     if calls(node, FORWARD, BACKWARD) or not is_operator(node):
         return False
-    return reads_strides(node) or compat.layout_constraint(node.target) is not None
+    return (
+        node.target.namespace not in _TAKE_ANY_STRIDES
+        or bool(_READS_STRIDES.search(str(node.target)))
+        # Inductor hands these kernels the fake values' strides, trusting that they ran in eager mode.
+        or compat.layout_constraint(node.target) is not None
+    )
 
 
 def _order(tensor: Tensor) -> list[int]:
@@ -92,38 +92,64 @@ def _bases(nodes: Sequence[Any]) -> Iterator[Node]:
             yield node
 
 
-def hold_gradient_strides(joint: Graph) -> None:
-    """Inductor learns a gradient's strides from the saved tensors, which will have become channels-last."""
-    of_backward: set[Node] = set()
+def _read_bases(graph: Graph) -> list[Node]:
+    readers = filter(_needs_its_strides, graph.nodes)
+    return list(dict.fromkeys(_bases([source for node in readers for source in node.all_input_nodes])))
+
+
+def _has_no_gaps(node: Node) -> bool:
+    return _is_dense(value(node), _order(value(node)))
+
+
+def _hold(node: Node, users: Sequence[Node]) -> None:
+    with node.graph.inserting_before(users[0] if len(users) == 1 else node.next):
+        held = compat.force_stride_order(proxy(node), list(value(node).stride()))
+    for user in users:
+        user.replace_input_with(node, held.node)
+
+
+def free_saved_strides(joint: Graph) -> bool:
+    """Let the tensors that forward saves for backward change their strides, and say whether they may.
+
+    Inductor works out backward's fake values from the saved tensors. So the strides that must not follow
+    those are written into the graph, before it is cut in two.
+    """
+    # For a saved tensor with other strides, AOTAutograd compiles backward with their values in this call.
+    if not all(is_static(value(node)) for node in joint.nodes if is_tensor(node)):
+        return False
+    of_backward = {node for node in joint.find_nodes(op="placeholder") if "tangents" in str(node.target)}
+    if not of_backward:
+        return True
+    if not all(map(_has_no_gaps, read := _read_bases(joint))):
+        return False
     for node in joint.nodes:
-        is_tangent = node.op == "placeholder" and "tangents" in str(node.target)
-        if is_tangent or not of_backward.isdisjoint(node.all_input_nodes):
+        if not of_backward.isdisjoint(node.all_input_nodes):
             of_backward.add(node)
     output = joint.output_node()
     for node in output.all_input_nodes:
-        is_computed = node in of_backward and any(_bases([node]))
-        if is_computed and value(node).dim() > 2 and _is_dense(value(node), _order(value(node))):
-            with joint.inserting_before(output):
-                held = compat.force_stride_order(proxy(node), list(value(node).stride()))
-            output.replace_input_with(node, held.node)
+        if node in of_backward and any(_bases([node])) and _has_no_gaps(node):
+            _hold(node, [output])
+    for node in read:
+        _hold(node, list(node.users))  # all, because Inductor may make the two share their memory
+    return True
 
 
 class Layout:
     """Make it before any rewrite, while the fake values have the strides of eager mode.
 
     Args:
-        visible: The graph's outputs that must keep their strides.
+        free: The places of the outputs whose strides may change.
     """
 
-    def __init__(self, graph: Graph, visible: Sequence[Any]) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, free: Collection[int]) -> None:
+        self._graph, self._free = graph, free
+        visible = [node for place, node in enumerate(outputs(graph)) if place not in free]
         self._readers = {node for node in graph.nodes if _needs_its_strides(node)}
-        read = [source for node in graph.nodes if node in self._readers for source in node.all_input_nodes]
-        self._kept = dict.fromkeys(_bases([*visible, *read]))
+        self._kept = dict.fromkeys([*_bases(visible), *_read_bases(graph)])
         self._pins: dict[Node, Tensor] = {}
 
     def can_restore(self) -> bool:
-        return all(_is_dense(value(node), _order(value(node))) for node in self._kept)
+        return all(map(_has_no_gaps, self._kept))
 
     def pin(self) -> None:
         """Put a stand-in between each tensor whose strides show and all that could see them."""
@@ -194,8 +220,17 @@ class Layout:
                     copy = _copy(source, order)
                 for user in [user for user in source.users if user in rewritten]:
                     user.replace_input_with(source, copy)
+                self._save_instead(source, copy)
         # Inductor gives the operator exactly these strides.
         call.meta["eager_input_vals"] = map_arg(call.args, value), {}
+
+    def _save_instead(self, source: Node, copy: Node) -> None:
+        """So that a tensor is written once. An input is there anyway, and a held one must stay as it is."""
+        if any(not calls(base, compat.force_stride_order) for base in _bases([source])):
+            nodes = outputs(self._graph)
+            if places := [place for place in self._free if nodes[place] is source]:
+                results = tuple(copy if place in places else node for place, node in enumerate(nodes))
+                self._graph.output_node().args = (results,)
 
 
 def _images(call: Node) -> list[Node]:

@@ -16,7 +16,7 @@ import faltung.api.autograd  # it implements the operators, which a cached graph
 from faltung import compat
 from faltung.calls.convolution import Tail
 from faltung.fusion import demands, layout
-from faltung.fusion.graphs import arguments, calls, evaluate, is_operator, is_static, is_tensor, value
+from faltung.fusion.graphs import arguments, calls, evaluate, is_operator, is_tensor, outputs, value
 from faltung.fusion.layers import BACKWARD, FORWARD, is_ordinary, layer_of, operands
 from faltung.fusion.rewriting import Rewriter, log
 from faltung.policy import Policy
@@ -91,13 +91,8 @@ class Fusion:
             or demands.objection(self._policy, [value(operands(node)[0]) for node in nodes])
             or next(filter(None, (_refusal(node, self._policy) for node in nodes)), None)
         )
-        # If a saved tensor's strides change, AOTAutograd compiles backward for their values in this call.
-        self._keeps_saved_strides |= any(
-            layout.reads_strides(node) or (is_tensor(node) and not is_static(value(node)))
-            for node in graph.nodes
-        )
-        if nodes and not (self._objection or self._keeps_saved_strides):
-            layout.hold_gradient_strides(graph)
+        if nodes and not self._objection:
+            self._keeps_saved_strides |= not layout.free_saved_strides(graph)
 
     def rewrite(self, graph: Graph) -> None:
         if not _convolutions(graph):
@@ -106,7 +101,7 @@ class Fusion:
         if not reason:
             compat.topological_sort(graph)
             reason = _obstacle(graph)
-        if not reason and not (strides := layout.Layout(graph, self._visible_outputs(graph))).can_restore():
+        if not reason and not (strides := layout.Layout(graph, self._free_outputs(graph))).can_restore():
             reason = "a tensor whose strides must stay has gaps"
         if reason:
             log.info("a graph stays as it is: %s", reason)
@@ -115,15 +110,16 @@ class Fusion:
         strides.settle(set(Rewriter(graph, self._policy).run()))
         graph.lint()
 
-    def _visible_outputs(self, graph: Graph) -> list[Any]:
-        """All but those that a forward graph only saves for backward, which come last."""
-        output: Any = graph.output_node()
-        nodes = list(output.args[0]) if isinstance(output.args[0], list | tuple) else list(output.args)
-        context = compat.TracingContext.try_get()
-        if self._keeps_saved_strides or context is None or context.fw_metadata is None:
-            return nodes
-        marked = output.meta.get("user_visible_output_idxs", range(len(nodes)))
-        return [node for i, node in enumerate(nodes) if i < context.fw_metadata.num_forward or i in marked]
+    def _free_outputs(self, graph: Graph) -> list[int]:
+        """The places of those that a forward graph only saves for backward. They come last."""
+        context, visible = (
+            compat.TracingContext.try_get(),
+            graph.output_node().meta.get("user_visible_output_idxs"),
+        )
+        if self._keeps_saved_strides or visible is None or context is None or context.fw_metadata is None:
+            return []
+        places = range(context.fw_metadata.num_forward, len(outputs(graph)))
+        return [place for place in places if place not in visible]
 
 
 class _Pass(compat.CustomGraphPass):
