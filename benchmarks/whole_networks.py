@@ -3,14 +3,19 @@
 Each network has a process of its own, in which the sides take turns. Outputs, gradients and running
 statistics are compared with stock's. Last, a profile gives the device time by kind of operator. A network
 that has a result from this device and these versions is skipped, so an interrupted run can go on.
+
+With --compiled the sides are `torch.compile` alone, under `enable()`, and under `enable(fuse=True)`. Each has
+a process of its own, so that they share no graph and no count towards Dynamo's limit on recompiling.
 """
 
 import collections
 import contextlib
 import re
 import statistics
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import common
@@ -26,11 +31,16 @@ from faltung.hooks import switch
 from faltung.launch import compiler
 
 SIDES = {"stock": None, "convolutions": {"norms": False}, "with_norms": {"norms": True}}
+CHANNELS_LAST = {"channels_last": {"norms": True, "channels_last": True}}
+COMPILED_SIDES = {"stock": None, "convolutions": {"fuse": False}, "fused": {"fuse": True}}
+Sides = dict[str, dict[str, Any] | None]
+Tensors = dict[str, dict[str, Tensor]]
 WARM_STEPS, ROUNDS, STEPS = 3, 5, 3
 # A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
 NOISE_FACTOR = 4
 KINDS = {
-    "convolutions": "convolution",
+    "generated": "triton_(poi|red|per)_",  # Inductor names these after all that they hold
+    "convolutions": "convolution|faltung::packed_conv",
     "norms": "(group|instance|batch)_?norm",
     "products": "attention|aten::(add|b|badd|baddb)?mm",
     "copies": "aten::(copy_|cat)",
@@ -52,6 +62,7 @@ class Stepper:
             placement["memory_format"] = torch.channels_last
         self.model = torch.nn.Module.to(network.model, **placement).train(self.trains)
         self.x = torch.randn(network.input_shape if device == "cuda" else network.tiny_shape).to(**placement)
+        self.forward = network.forward
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.0, momentum=0.9)
         self.initial = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         # Without autocast a GPU still multiplies in TF32.
@@ -61,16 +72,16 @@ class Stepper:
         network = self.network
         if network.loss is None:
             with torch.inference_mode():
-                return network.forward(self.model, x)
+                return self.forward(self.model, x)
         self.optimizer.zero_grad()
         with torch.autocast(self.device, torch.bfloat16, enabled=network.autocast and self.device == "cuda"):
-            y = network.forward(self.model, x)
+            y = self.forward(self.model, x)
             loss = network.loss(y, x)
         loss.backward()
         self.optimizer.step()
         return y.detach()
 
-    def tensors(self, x: Tensor) -> dict[str, dict[str, Tensor]]:
+    def tensors(self, x: Tensor) -> Tensors:
         """What one step from the initial state gives."""
         torch.manual_seed(1)
         buffers = dict(self.model.named_buffers())
@@ -84,6 +95,9 @@ class Stepper:
             "running_statistics": {name: b.clone() for name, b in buffers.items() if "running_" in name},
         }
 
+    def nudged_tensors(self) -> Tensors:
+        return self.tensors(self.x * (1 + self.rounding * torch.randn_like(self.x)))
+
     def milliseconds(self, steps: int) -> float:
         synchronize = torch.get_device_module(self.device).synchronize
         synchronize()
@@ -95,9 +109,9 @@ class Stepper:
 
 
 @contextlib.contextmanager
-def side(name: str) -> Iterator[None]:
+def side(fields: dict[str, Any] | None) -> Iterator[None]:
     """Afterwards no override is left to cost another side host time."""
-    if (fields := SIDES[name]) is not None:
+    if fields is not None:
         faltung.enable(**fields)
     yield
     switch.remove_overrides()
@@ -122,6 +136,13 @@ def differences(
     }
 
 
+def comparison(ours: Tensors, stock: Tensors, nudged: Tensors, rounding: float) -> dict[str, Any]:
+    parts = {
+        part: differences(ours[part], stock[part], nudged[part], rounding) for part in stock if stock[part]
+    }
+    return parts | {"matches": not any(part["mismatched"] for part in parts.values())}
+
+
 def _kind(event: Any) -> str:
     """By the operator that it ran in. So a convolution's own copies count as convolution."""
     names = []
@@ -142,36 +163,9 @@ def device_milliseconds(stepper: Stepper) -> dict[str, float]:
     return {kind: round(total, 3) for kind, total in totals.items()}
 
 
-def measure(name: str, device: str) -> dict[str, Any]:
-    torch.backends.cudnn.benchmark = True
-    stepper, is_gpu = Stepper(name, device), device == "cuda"
-    if is_gpu:
-        replayer.load(wait=True)
-    records: dict[str, dict[str, Any]] = {}
-    for each in SIDES:
-        with side(each):
-            records[each] = {"first_ms": stepper.milliseconds(1), "rounds_ms": []}
-            if is_gpu:
-                stepper.milliseconds(WARM_STEPS)
-            tensors = stepper.tensors(stepper.x)
-        if each == "stock":
-            stock = tensors
-            nudged = stepper.tensors(stepper.x * (1 + stepper.rounding * torch.randn_like(stepper.x)))
-        else:
-            parts = [part for part in stock if stock[part]]
-            compared = [differences(tensors[p], stock[p], nudged[p], stepper.rounding) for p in parts]
-            records[each] |= dict(zip(parts, compared, strict=True))
-            records[each]["matches"] = not any(part["mismatched"] for part in compared)
-    compiler.wait_for_all()
-    for _ in range(ROUNDS if is_gpu else 1):
-        for each, record in records.items():
-            with side(each):
-                record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))
-    row: dict[str, Any] = {"network": name}
-    # Profiling comes last, since launches may cost more after it.
+def row_of(records: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
     for each, record in records.items():
-        with side(each):
-            record["device_ms"] = device_milliseconds(stepper)
         row[f"{each}_ms"] = statistics.median(record["rounds_ms"])
         if each != "stock":
             row[f"{each}_ratio"] = round(row["stock_ms"] / row[f"{each}_ms"], 3)
@@ -179,23 +173,112 @@ def measure(name: str, device: str) -> dict[str, Any]:
     return row | records
 
 
+def prepared(name: str, device: str) -> Stepper:
+    torch.backends.cudnn.benchmark = True
+    stepper = Stepper(name, device)
+    if device == "cuda":
+        replayer.load(wait=True)
+    return stepper
+
+
+def warmed_up(stepper: Stepper) -> dict[str, Any]:
+    record = {"first_ms": stepper.milliseconds(1), "rounds_ms": []}
+    if stepper.device == "cuda":
+        stepper.milliseconds(WARM_STEPS)
+    return record
+
+
+def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
+    stepper, is_gpu = prepared(name, device), device == "cuda"
+    records: dict[str, dict[str, Any]] = {}
+    for each, fields in sides.items():
+        with side(fields):
+            records[each] = warmed_up(stepper)
+            tensors = stepper.tensors(stepper.x)
+        if each == "stock":
+            stock, nudged = tensors, stepper.nudged_tensors()
+        else:
+            records[each] |= comparison(tensors, stock, nudged, stepper.rounding)
+    compiler.wait_for_all()
+    for _ in range(ROUNDS if is_gpu else 1):
+        for each, record in records.items():
+            with side(sides[each]):
+                record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))
+    # Profiling comes last, since launches may cost more after it.
+    for each, record in records.items():
+        with side(sides[each]):
+            record["device_ms"] = device_milliseconds(stepper)
+    return row_of(records)
+
+
+def measure_compiled_side(name: str, device: str, each: str, stocks_file: Path) -> dict[str, Any]:
+    stepper, is_gpu = prepared(name, device), device == "cuda"
+    stepper.forward = torch.compile(stepper.forward)
+    with side(COMPILED_SIDES[each]):
+        record = warmed_up(stepper)
+        compiler.wait_for_all()
+        if is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        for _ in range(ROUNDS if is_gpu else 1):
+            record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))
+        if is_gpu:
+            record["peak_bytes"] = torch.cuda.max_memory_allocated()
+        tensors = stepper.tensors(stepper.x)
+        if each == "stock":
+            torch.save((tensors, stepper.nudged_tensors()), stocks_file)
+        else:
+            record |= comparison(tensors, *torch.load(stocks_file), stepper.rounding)
+        return record | {"device_ms": device_milliseconds(stepper)}
+
+
+def in_fresh_process(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    with contextlib.closing(common.FreshProcess()) as process:
+        return process.call(function, *arguments)
+
+
+def measure_compiled(name: str, device: str) -> dict[str, Any]:
+    records = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for each in COMPILED_SIDES:
+            records[each] = in_fresh_process(
+                measure_compiled_side, name, device, each, Path(folder, "stock.pt")
+            )
+            if "failure" in records[each]:
+                return records | {"failure": f"{each}: {records[each]['failure']}"}
+    return row_of(records)
+
+
 def main() -> None:
     parser = common.options(__doc__)
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--again", action="store_true", help="also measure networks that have a result")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--compiled", action="store_true", help="measure under torch.compile")
+    mode.add_argument("--channels-last", action="store_true", help="add a side with channels_last=True")
     arguments = common.parse(parser)
-    path, here = arguments.out / "whole-networks.json", machine(arguments.device)
+    sides = (
+        COMPILED_SIDES if arguments.compiled else SIDES | (CHANNELS_LAST if arguments.channels_last else {})
+    )
+    path = arguments.out / ("whole-networks-compiled.json" if arguments.compiled else "whole-networks.json")
+    here = machine(arguments.device)
     earlier = common.load(path)
     rows = {row["network"]: row for row in earlier["networks"]} if earlier.get("machine") == here else {}
+
+    def is_done(row: dict[str, Any]) -> bool:
+        return all(f"{each}_ms" in row for each in sides)
+
     for name in arguments.networks:
-        if arguments.again or "stock_ms" not in rows.get(name, {}):
-            with contextlib.closing(common.FreshProcess()) as process:
-                rows[name] = {"network": name} | process.call(measure, name, arguments.device)
+        if arguments.again or not is_done(rows.get(name, {})):
+            rows[name] = {"network": name} | (
+                measure_compiled(name, arguments.device)
+                if arguments.compiled
+                else in_fresh_process(measure, name, arguments.device, sides)
+            )
         print(common.flat(rows[name]))
-        done = [row for row in rows.values() if "stock_ms" in row]
+        done = list(filter(is_done, rows.values()))
         means = {
             each: round(statistics.geometric_mean(row[f"{each}_ratio"] for row in done), 3)
-            for each in SIDES
+            for each in sides
             if done and each != "stock"
         }
         summary = {"networks": len(done), **means}
