@@ -110,38 +110,36 @@ TRITON = {
     "to_module": Private("triton._C.libtriton:llvm.to_module"),
     "update_hash": Private("triton.runtime.jit:DependenciesFinder._update_hash"),
 }
-# Without one of these, compiled graphs stay as they are.
-FUSION = {
-    "AttrSource": Private("torch._dynamo.source:AttrSource"),
-    "CustomGraphPass": Private("torch._inductor.custom_graph_pass:CustomGraphPass"),
-    "GuardBuilder": Private("torch._dynamo.guards:GuardBuilder"),
-    "ImportSource": Private("torch._dynamo.source:ImportSource"),
-    "OpOverload": Private("torch._ops:OpOverload"),
-    "TracingContext": Private("torch._guards:TracingContext"),
-    "force_stride_order": Private("torch._inductor.inductor_prims:force_stride_order"),
-    "install_guard": Private("torch._dynamo.guards:install_guard"),
-    "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
-    "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
-    "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
-    "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
-}
 # No convolution needs these. Without one, only its user fails.
 OPTIONAL = {
+    "AttrSource": Private("torch._dynamo.source:AttrSource"),
     "CppWrapperCodeCache": Private("torch._inductor.codecache:CppWrapperCodeCache"),
     "CppWrapperCpu": Private("torch._inductor.codegen.cpp_wrapper_cpu:CppWrapperCpu"),
+    "CustomGraphPass": Private("torch._inductor.custom_graph_pass:CustomGraphPass"),
     "FrameAction": Private("torch:_C._dynamo.eval_frame._FrameAction"),
     "FrameExecStrategy": Private("torch:_C._dynamo.eval_frame._FrameExecStrategy"),
+    "GuardBuilder": Private("torch._dynamo.guards:GuardBuilder"),
+    "ImportSource": Private("torch._dynamo.source:ImportSource"),
     "InductorBackend": Private("torch:_TorchCompileInductorWrapper"),
+    "OpOverload": Private("torch._ops:OpOverload"),
     "TorchDispatchMode": Private("torch.utils._python_dispatch:TorchDispatchMode"),
+    "TracingContext": Private("torch._guards:TracingContext"),
     "c_shims": Private("torchgen.aoti.fallback_ops:inductor_fallback_ops"),
     "destroy_library": Private("torch:library.Library._destroy"),
+    "find_schema": Private("torch:_C._get_schema"),
+    "force_stride_order": Private("torch._inductor.inductor_prims:force_stride_order"),
     "inductor_compile": Private("torch._inductor:compile"),
     "inductor_config": Private("torch._inductor:config"),
     "inductor_ir_log": Private("torch._inductor.ir:log"),
+    "install_guard": Private("torch._dynamo.guards:install_guard"),
     "int_mm": Private("torch:_int_mm"),
+    "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
+    "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
+    "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
+    "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
 }
-_NAMES = PYTORCH | TRITON | FUSION | OPTIONAL
+_NAMES = PYTORCH | TRITON | OPTIONAL
 
 
 def _find(name: str) -> Any:
@@ -189,10 +187,6 @@ def is_imported(name: str) -> bool:
 def in_dual_level() -> bool:
     """Whether forward-mode AD is at work."""
     return sys.modules["torch.autograd.forward_ad"]._current_level >= 0
-
-
-def schema_of(operator: Any) -> Any:
-    return operator._schema
 
 
 def hidden_from_dynamo(function: Function) -> Function:

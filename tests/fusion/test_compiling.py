@@ -173,7 +173,7 @@ def test_the_log_says_why_a_graph_stays(function, fields, reason, tensors, graph
 
 @pytest.mark.parametrize("name", ["install_guard", "topological_sort"])
 def test_without_a_private_name_graphs_stay_with_a_warning(name, tensors, graphs, monkeypatch, caplog):
-    assert [name for name in compat.FUSION if getattr(compat, name) is None] == []
+    getattr(compat, name)  # which keeps it in the module
     monkeypatch.delattr(compat, name)
     monkeypatch.setitem(compat._NAMES, name, compat.Private("torch:gone"))
     compat.warn_once.cache_clear()

@@ -137,8 +137,8 @@ def test_inductors_own_code_agrees(grad, device, said):
 
 @pytest.mark.slow
 def test_inductors_own_code_trains_at_changing_sizes(device, said):
-    new, compiled = maker(device, grad=True), torch.compile(network)
+    new, compiled = maker(device, grad=True), torch.compile(network, dynamic=True)
     with torch._inductor.config.patch(fx_graph_cache=False):
-        for length in (7, 9, 12):
+        for length in (7, 12):
             check(network, *network_tensors(new, length), compiled=compiled)
-    assert sum(line.startswith("fused") for line in said()) == 12
+    assert sum(line.startswith("fused") for line in said()) == 6

@@ -144,3 +144,14 @@ def test_a_bias_gradient_that_was_split_off_joins_the_weights(device, graphs, sa
     check(gradients, new(2, 4, 4, 4), new(2, 4, 4, 4), new(4, 4, 3, 3))
     assert "fused with the bias gradient" in said()
     assert targets(graphs[0]).count("aten.sum.dim_IntList") == 1
+
+
+def test_a_sum_that_the_gradients_depend_on_stays(device, graphs, said):
+    def gradients(dy, x, w):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [False, True, False]
+        x = x * dy.sum([0, 2, 3])[:, None, None]
+        return torch.ops.aten.convolution_backward(dy, x, w, None, *settings)[1]
+
+    new = maker(device)
+    check(gradients, new(2, 4, 4, 4), new(2, 4, 4, 4), new(4, 4, 3, 3))
+    assert said() == [ALONE]

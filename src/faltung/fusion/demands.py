@@ -12,7 +12,7 @@ from faltung.calls.convolution import Convolution, ForwardTensors, Tail, forward
 from faltung.calls.problems import gradient_problems
 from faltung.devices import describe
 from faltung.fusion.graphs import hints, is_static, value
-from faltung.fusion.layers import Layer
+from faltung.fusion.layers import BROADCAST, Layer
 from faltung.policy import Policy
 from faltung.problem import Problem, TensorSpec, changed, dense_strides
 from faltung.selection.listing import Listing
@@ -53,13 +53,13 @@ def _stand_in(source: Any) -> Tensor | None:
     if (tensor := value(source)) is None:
         return None
     shape, strides = hints(tensor.shape), hints(tensor.stride())
-    if tensor.dim() > 1 and 0 not in strides:
+    if tensor.dim() > 1 and not source.meta.get(BROADCAST):
         strides = dense_strides(shape, channels_last=True)
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
 
 
 def forward_refusal(policy: Policy, layer: Layer, tail: Tail, tensors: Sequence[Any]) -> str | None:
-    """The tensors are the nodes or proxies for `ForwardTensors.of`."""
+    """The tensors are the nodes for `ForwardTensors.of`."""
     x = value(tensors[0])
     policy, device = _resolved(policy, x), describe(x.device)
     with compat.no_dispatch_modes():

@@ -1,6 +1,7 @@
 """Read and extend Inductor's graphs, in which each node holds a fake value."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -36,14 +37,20 @@ def is_operator(node: Node) -> bool:
     return isinstance(node.target, compat.OpOverload)
 
 
+@functools.cache
+def _schema(target: Any) -> Any:
+    name, _, overload = target.name().partition(".")
+    return compat.find_schema(name, overload)
+
+
 def arguments(node: Node) -> list[Any]:
     """An operator's arguments in the order of its schema, with their defaults."""
-    rest = compat.schema_of(node.target).arguments[len(node.args) :]
+    rest = _schema(node.target).arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 
 
 def mutates(node: Node) -> bool:
-    return is_operator(node) and compat.schema_of(node.target).is_mutable
+    return is_operator(node) and _schema(node.target).is_mutable
 
 
 def is_view(node: Any) -> bool:
@@ -63,6 +70,14 @@ def outputs(graph: Graph) -> list[Any]:
 
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def leads_to(first: Node, second: Node) -> bool:
+    """Whether the second is computed from the first."""
+    seen, level = {first}, {first}
+    while level := {user for node in level for user in node.users} - seen:
+        seen |= level
+    return second in seen
 
 
 def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -13,6 +13,7 @@ from faltung.fusion.graphs import arguments, aten, calls, hints, value
 from faltung.problem import Ints
 
 FORWARD, BACKWARD = aten.convolution.default, aten.convolution_backward.default
+BROADCAST = "faltung_broadcast"  # marks a node that expands a summed tensor, which keeps its strides
 
 
 class Layer(NamedTuple):

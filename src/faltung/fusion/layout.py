@@ -31,9 +31,8 @@ from faltung.fusion.graphs import (
     size,
     value,
 )
-from faltung.fusion.layers import BACKWARD, FORWARD
+from faltung.fusion.layers import BACKWARD, BROADCAST, FORWARD
 
-BROADCAST = "faltung_broadcast"  # marks a node that expands a summed tensor
 _READS_STRIDES = re.compile(
     r"as_strided|stride\b|resize|storage|\.set_?\.|view_as_|view\.dtype|alias\w|contiguous"
 )

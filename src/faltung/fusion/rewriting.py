@@ -18,14 +18,14 @@ from faltung.fusion.graphs import (
     aten,
     calls,
     erase_unused,
+    leads_to,
     mutates,
     proxy,
     replace,
     sizes,
     value,
 )
-from faltung.fusion.layers import BACKWARD, FORWARD, Draft, layer_of, operands
-from faltung.fusion.layout import BROADCAST
+from faltung.fusion.layers import BACKWARD, BROADCAST, FORWARD, Draft, layer_of, operands
 from faltung.fusion.prologue import Prologue
 from faltung.policy import Policy
 
@@ -97,7 +97,7 @@ class Rewriter:
         (x, w, dy), layer, wanted = operands(node), layer_of(node), list(arguments(node)[-1])
         results: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users]
         summed = _bias_gradient(dy) if wanted[1] and not wanted[2] else None
-        if summed and self._writes_before[summed] == self._writes_before[node]:
+        if summed and self._writes_before[summed] == self._writes_before[node] and not leads_to(summed, node):
             if reason := demands.backward_refusal(self._policy, layer, value(x), [*wanted[:2], True]):
                 log.info("%s: not fused with the bias gradient: %s", node.name, reason)
             else:
@@ -128,7 +128,7 @@ def _emit(draft: Draft) -> tuple[Node, Tail, list[Any]]:
         sums.append(addend)
     tensors: list[Any] = [draft.x, draft.w, draft.bias, scales, draft.zero_points, *sums]
     result: Any = packed.forward_operator(Convolution(geometry, True, None), tail, *tensors)
-    return result.node, tail, tensors
+    return result.node, tail, [None if each is None else each.node for each in tensors]
 
 
 def _bias_gradient(dy: Node) -> Node | None:

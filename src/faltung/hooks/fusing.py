@@ -9,6 +9,11 @@ from faltung.calls import state
 from faltung.errors import FaltungError
 from faltung.policy import Policy
 
+_PRIVATE_NAMES = (
+    *("AttrSource", "CustomGraphPass", "GuardBuilder", "ImportSource", "OpOverload", "TracingContext"),
+    *("find_schema", "force_stride_order", "install_guard", "layout_constraint"),
+    *("python_dispatcher", "topological_sort", "unchecked_index"),
+)
 # What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
 # policy, and graphs get no guard before then.
 guarded: str | None = None
@@ -30,16 +35,18 @@ def _install_guard() -> None:
 
 def options_for(backend: Any, option: Callable[[str], Any]) -> dict[str, Any]:
     """What to add to the options of a graph with convolutions. AOTInductor's must run without Faltung."""
-    if guarded is None or backend.compiler_name != "inductor" or not compat.TracingContext.try_get():
+    if guarded is None or backend.compiler_name != "inductor":
         return {}
     try:
-        _install_guard()
-        if not ((policy := state.enabled_policy()) and policy.fuse):
-            return {}
-        for name in compat.FUSION:  # now, rather than halfway through a graph
+        for name in _PRIVATE_NAMES:  # now, rather than halfway through a graph
             getattr(compat, name)
     except FaltungError as error:
         compat.warn_once(str(error), "compiled graphs stay as they are")
+        return {}
+    if not compat.TracingContext.try_get():  # the caller isn't Dynamo, so there can be no guard
+        return {}
+    _install_guard()
+    if not ((policy := state.enabled_policy()) and policy.fuse):
         return {}
     from faltung.fusion import passes
 
