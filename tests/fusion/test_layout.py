@@ -125,7 +125,9 @@ def test_inductors_own_code_agrees(grad, device, said):
     """One graph, as each costs a run of the C++ compiler."""
 
     def everything(x, w):
-        cases = [case for case in EDGES if case != "changed input"]
+        # On its own, torch 2.11 can't compile attention's float64 gradient.
+        left_out = {"changed input", "attention" if grad and torch.__version__ < "2.14" else None}
+        cases = [case for case in EDGES if case not in left_out]
         results = [edge(case)(x + index, w) for index, case in enumerate(cases)]
         return [y for each in results for y in (each if isinstance(each, tuple) else [each])]
 

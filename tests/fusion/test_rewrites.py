@@ -94,6 +94,19 @@ def test_half_precision_fuses_through_inductors_casts(name, device, graphs, said
     assert y.dtype == torch.bfloat16 and (y - exact).norm() <= (block(*tensors) - exact).norm()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_upsampling_in_float32_keeps_a_cast_that_rounds(dtype, device, graphs, said):
+    """With one tap of 1, the layer is exact."""
+
+    def block(x, w):
+        return F.conv1d(F.interpolate(x.float(), scale_factor=2).to(dtype), w)
+
+    x, w = maker(device, dtype)(2, 1, 9) / 3, torch.ones(1, 1, 1, dtype=dtype, device=device)
+    with faltung.enabled(fuse=True):
+        assert torch.equal(torch.compile(block)(x, w), block(x, w))
+    assert said() == ["fused with upsampling"]
+
+
 def conv(x, w):
     return F.conv2d(x, w, padding=1)
 

@@ -126,7 +126,7 @@ def free_saved_strides(joint: Graph) -> bool:
             of_backward.add(node)
     output = joint.output_node()
     for node in output.all_input_nodes:
-        if node in of_backward and any(_bases([node])) and _has_no_gaps(node):
+        if node in of_backward and any(_bases([node])) and value(node).dim() > 1 and _has_no_gaps(node):
             _hold(node, [output])
     for node in read:
         _hold(node, list(node.users))  # all, because Inductor may make the two share their memory

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node, Proxy, map_arg
 
 from faltung import compat
+from faltung.dtypes import HALVES
 from faltung.fusion.graphs import (
     CAST,
     arguments,
@@ -114,7 +115,8 @@ def upsampling_before(x: Node, layer: Layer) -> Prologue | None:
     factors, source = _factors(nodes[-1]), arguments(nodes[-1])[0]
     if not factors or max(factors) == 1:
         return None
-    if calls(source, CAST) and value(source.args[0]).dtype == dtype and value(source).dtype == torch.float32:
+    is_widened = dtype in HALVES and value(source).dtype == torch.float32
+    if is_widened and calls(source, CAST) and value(source.args[0]).dtype == dtype:
         nodes, source = [*nodes, source], source.args[0]
 
     def apply(draft: Draft) -> None:
