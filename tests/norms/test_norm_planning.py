@@ -121,6 +121,23 @@ def test_only_kernels_that_pass_serve(is_wrong, device, kernels, monkeypatch, ca
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_trial_runs_outside_the_callers_modes(device, kernels, monkeypatch):
+    """A vectorised Jacobian's backward pass forbids random numbers."""
+    monkeypatch.setattr(verification, "verdicts", {})
+    monkeypatch.setattr(verification, "judge", judge)
+    x = randn(1, 4, 3).to(device)
+
+    def jacobian(x):
+        return torch.autograd.functional.jacobian(
+            lambda x: F.batch_norm(x, None, None, training=True)[0, 0, :2], x, vectorize=True
+        )
+
+    with faltung.enabled(norms=True):
+        assert_rounded(jacobian(x), jacobian(exactly(x)))
+    assert "input_gradient" in kernels
+    assert [verdict.fault for verdict in verification.verdicts.values()] == [None, None]
+
+
 def test_a_background_search_waits_for_no_compiler(device, kernels, monkeypatch):
     monkeypatch.setattr(verification, "verdicts", {})
     x = randn(2, 4, 24).to(device)

@@ -23,6 +23,7 @@ from faltung.norms.tiling import tiling_for
 from faltung.policy import Policy
 from faltung.selection import must_switch_to
 from faltung.selection.failures import is_capturing
+from faltung.selection.measure.trial import running_on
 
 # Below this many elements a norm takes about as long as its launches, so compiling for it wouldn't pay.
 FEWEST_ELEMENTS = 2**18
@@ -67,7 +68,7 @@ def _verdict(
         waits = policy.search != "background" or policy.deterministic
         if not (waits or all(compilation.done() for compilation in compilations)):
             return None
-        with torch.cuda.device(trial.device.index if trial.device.is_gpu else -1):
+        with running_on(trial.device):
             verification.verdicts[trial] = verification.judge(trial)
     return verification.verdicts[trial]
 
