@@ -13,6 +13,7 @@ from faltung.algorithms.shared.tiled.budgets import budget_within
 from faltung.algorithms.shared.tiled.epilogue import TileEpilogue
 from faltung.algorithms.shared.tiled.runner import Tiling
 from faltung.errors import FaltungError
+from faltung.integers import ceil_div
 from faltung.problem import Problem
 from faltung.selection.failures import is_capturing
 from faltung.selection.text import describe_pass
@@ -25,7 +26,7 @@ def _terms(problem: Problem) -> int:
     if problem.kind == "forward":
         return problem.group_channels * problem.taps
     axes = zip(problem.kernel, problem.stride, problem.dilation, strict=True)
-    return problem.group_filters * math.prod(-(-k * math.gcd(s, d) // s) for k, s, d in axes)
+    return problem.group_filters * math.prod(ceil_div(k * math.gcd(s, d), s) for k, s, d in axes)
 
 
 def _largest_sum(problem: Problem) -> int:

@@ -12,7 +12,6 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 import faltung
-import faltung.api.autograd  # it implements the operators, which a cached graph calls too
 from faltung import compat
 from faltung.calls.convolution import Tail
 from faltung.fusion import demands, layout

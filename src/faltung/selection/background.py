@@ -25,14 +25,17 @@ class _Allowance:
     def __init__(self) -> None:
         self._seconds, self._since = 0.0, time.perf_counter()
 
-    def is_left(self) -> bool:
+    def _earn(self) -> None:
         now = time.perf_counter()
         self._seconds, self._since = min(self._seconds + now - self._since, _LONGEST_STALL), now
+
+    def is_left(self) -> bool:
+        self._earn()
         return self._seconds > 0
 
     @contextlib.contextmanager
     def spent(self) -> Iterator[None]:
-        self.is_left()
+        self._earn()
         try:
             yield
         finally:
