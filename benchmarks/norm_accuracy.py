@@ -107,7 +107,7 @@ def main() -> None:
             row = {"norm": name, "dtype": str(dtype), "furthest_in_deviations": round(outlying(operands), 1)}
             row["stock"] = errors(results(operands, device, dtype, dtype), exact)
             verification.verdicts.clear()
-            with faltung.enabled(norms=True):
+            with faltung.enabled():
                 row["faltung"] = errors(results(operands, device, dtype, dtype), exact)
             faults = [verdict.fault for verdict in verification.verdicts.values()]
             if device == "cuda" and faults != [None, None]:

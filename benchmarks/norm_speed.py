@@ -97,7 +97,7 @@ def measure(case: Case, device: str, copy_us_a_byte: float) -> list[dict[str, An
     rows: dict[str, dict[str, Any]] = {}
     for side in ("stock", "faltung"):
         if side == "faltung":
-            faltung.enable(norms=True)
+            faltung.enable()
         for name, (function, moved) in _passes(case, module.train(case.training), x).items():
             row = rows.setdefault(name, {"case": case.name, "pass": name, "MB": round(x.nbytes / 1e6, 1)})
             row["copy_us"] = float(f"{moved * copy_us_a_byte:.4g}")

@@ -32,6 +32,7 @@ TESTS = (
     "tests/algorithms/test_sliding.py",
     "tests/algorithms/test_staging.py",
     "tests/algorithms/test_tf32.py",
+    "tests/norms/test_norm_operators.py",
     "tests/pooling/test_pool_passes.py",
 )
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}

@@ -1,26 +1,30 @@
-"""Steps of nine real networks by the wall clock: stock, under `enable()`, and under `enable(norms=True)`.
+"""Steps of nine real networks by the wall clock, stock and under `faltung.enable()`.
 
 Each network has a process of its own, in which the sides take turns. Outputs, gradients and running
 statistics are compared with stock's. Last, a profile gives the device time by kind of operator. A network
 that has a result from this device and these versions is skipped, so an interrupted run can go on.
 
-With --compiled the sides are `torch.compile` alone, under `enable()`, and under `enable(fuse=True)`. Each has
-a process of its own, so that they share no graph and no count towards Dynamo's limit on recompiling.
+With --compiled each side has a process of its own, so that they share no graph and no count towards Dynamo's
+limit on recompiling.
+
+Before any timing, throwaway processes fill the compilers' caches side by side.
 """
 
 import collections
 import contextlib
+import functools
 import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import common
 import torch
-from real_networks import NETWORKS
+from real_networks import NETWORKS, Network
 from torch import Tensor
 from torch.autograd import DeviceType
 
@@ -30,12 +34,17 @@ from faltung.calls.replay import replayer
 from faltung.hooks import switch
 from faltung.launch import compiler
 
-SIDES = {"stock": None, "convolutions": {"norms": False}, "with_norms": {"norms": True}}
-CHANNELS_LAST = {"channels_last": {"norms": True, "channels_last": True}}
-COMPILED_SIDES = {"stock": None, "convolutions": {"fuse": False}, "fused": {"fuse": True}}
-Sides = dict[str, dict[str, Any] | None]
+EXTRA_SIDES = {
+    "channels_last": {"channels_last": True},
+    "no_norms": {"norms": False},
+    "fused": {"fuse": True},
+}
+Fields = dict[str, Any] | None  # of a policy; None is stock
+Sides = dict[str, Fields]
 Tensors = dict[str, dict[str, Tensor]]
-WARM_STEPS, ROUNDS, STEPS = 3, 5, 3
+WARM_STEPS, ROUNDS, STEPS = 2, 5, 3
+WARMING_PROCESSES = 5  # more would not fit on the GPU
+COSTLIEST_KERNELS = 12
 # A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
 NOISE_FACTOR = 4
 KINDS = {
@@ -47,12 +56,17 @@ KINDS = {
 }
 
 
+@functools.cache
+def built(name: str) -> Network:
+    torch.manual_seed(0)
+    return NETWORKS[name]()
+
+
 class Stepper:
     """The learning rate is 0, so that every side sees the same weights."""
 
     def __init__(self, name: str, device: str) -> None:
-        torch.manual_seed(0)
-        self.network = network = NETWORKS[name]()
+        self.network = network = built(name)
         self.device, self.trains = device, network.loss is not None
         placement: dict[str, Any] = {
             "device": device,
@@ -109,7 +123,7 @@ class Stepper:
 
 
 @contextlib.contextmanager
-def side(fields: dict[str, Any] | None) -> Iterator[None]:
+def side(fields: Fields) -> Iterator[None]:
     """Afterwards no override is left to cost another side host time."""
     if fields is not None:
         faltung.enable(**fields)
@@ -152,15 +166,20 @@ def _kind(event: Any) -> str:
     return next((kind for kind, pattern in KINDS.items() if re.search(pattern, " ".join(names))), "other")
 
 
-def device_milliseconds(stepper: Stepper) -> dict[str, float]:
+def profiled(stepper: Stepper) -> dict[str, Any]:
+    """A step's device time, by kind of operator and for the costliest kernels."""
     with torch.profiler.profile(acc_events=True) as profile:
         stepper.milliseconds(1)
-    totals: dict[str, float] = collections.defaultdict(float)
+    kinds, kernels = collections.Counter(), collections.Counter()
     for event in profile.events():
         if event.device_type == DeviceType.CPU:
             us = event.self_device_time_total if stepper.device == "cuda" else event.self_cpu_time_total
-            totals[_kind(event)] += us / 1e3
-    return {kind: round(total, 3) for kind, total in totals.items()}
+            kinds[_kind(event)] += us
+            for kernel in event.kernels:
+                is_atens = "at::native" in kernel.name  # whose names are pages of templates
+                kernels[event.name if is_atens else kernel.name[:48]] += kernel.duration
+    tables = {"device_ms": kinds.most_common(), "kernels_ms": kernels.most_common(COSTLIEST_KERNELS)}
+    return {name: {key: round(us / 1e3, 2) for key, us in rows} for name, rows in tables.items()}
 
 
 def row_of(records: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -173,32 +192,55 @@ def row_of(records: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return row | records
 
 
-def prepared(name: str, device: str) -> Stepper:
-    torch.backends.cudnn.benchmark = True
-    stepper = Stepper(name, device)
+def load(name: str, device: str) -> None:
+    """All that can be done while another process is timed."""
+    built(name)
     if device == "cuda":
         replayer.load(wait=True)
+        x = torch.ones(1, 8, 3, 3, device=device)
+        torch.nn.functional.conv2d(x, x).sum().item()
+
+
+def prepared(name: str, device: str, compiled: bool) -> Stepper:
+    load(name, device)
+    torch.backends.cudnn.benchmark = True
+    stepper = Stepper(name, device)
+    if compiled:
+        stepper.forward = torch.compile(stepper.forward)
     return stepper
+
+
+def fill_caches(name: str, device: str, sides: Sides, compiled: bool) -> None:
+    stepper = prepared(name, device, compiled)
+    for fields in sides.values():
+        with side(fields):
+            stepper.milliseconds(1)
+    compiler.wait_for_all()
 
 
 def warmed_up(stepper: Stepper) -> dict[str, Any]:
     record = {"first_ms": stepper.milliseconds(1), "rounds_ms": []}
     if stepper.device == "cuda":
-        stepper.milliseconds(WARM_STEPS)
+        stepper.milliseconds(WARM_STEPS - 1)
+        torch.cuda.reset_peak_memory_stats()
+        stepper.milliseconds(1)
+        record["peak_bytes"] = torch.cuda.max_memory_allocated()
     return record
 
 
 def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
-    stepper, is_gpu = prepared(name, device), device == "cuda"
+    stepper, is_gpu = prepared(name, device, compiled=False), device == "cuda"
     records: dict[str, dict[str, Any]] = {}
     for each, fields in sides.items():
         with side(fields):
             records[each] = warmed_up(stepper)
+    for each, record in records.items():
+        with side(sides[each]):
             tensors = stepper.tensors(stepper.x)
         if each == "stock":
             stock, nudged = tensors, stepper.nudged_tensors()
         else:
-            records[each] |= comparison(tensors, stock, nudged, stepper.rounding)
+            record |= comparison(tensors, stock, nudged, stepper.rounding)
     compiler.wait_for_all()
     for _ in range(ROUNDS if is_gpu else 1):
         for each, record in records.items():
@@ -207,83 +249,99 @@ def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
     # Profiling comes last, since launches may cost more after it.
     for each, record in records.items():
         with side(sides[each]):
-            record["device_ms"] = device_milliseconds(stepper)
+            record |= profiled(stepper)
     return row_of(records)
 
 
-def measure_compiled_side(name: str, device: str, each: str, stocks_file: Path) -> dict[str, Any]:
-    stepper, is_gpu = prepared(name, device), device == "cuda"
-    stepper.forward = torch.compile(stepper.forward)
-    with side(COMPILED_SIDES[each]):
+def measure_compiled_side(name: str, device: str, fields: Fields, stocks_file: Path) -> dict[str, Any]:
+    stepper, is_gpu = prepared(name, device, compiled=True), device == "cuda"
+    with side(fields):
         record = warmed_up(stepper)
         compiler.wait_for_all()
-        if is_gpu:
-            torch.cuda.reset_peak_memory_stats()
         for _ in range(ROUNDS if is_gpu else 1):
             record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))
-        if is_gpu:
-            record["peak_bytes"] = torch.cuda.max_memory_allocated()
         tensors = stepper.tensors(stepper.x)
-        if each == "stock":
+        if fields is None:
             torch.save((tensors, stepper.nudged_tensors()), stocks_file)
         else:
             record |= comparison(tensors, *torch.load(stocks_file), stepper.rounding)
-        return record | {"device_ms": device_milliseconds(stepper)}
+        return record | profiled(stepper)
 
 
-def in_fresh_process(function: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
-    with contextlib.closing(common.FreshProcess()) as process:
+def loading(name: str, device: str, count: int) -> list[common.FreshProcess]:
+    processes = [common.FreshProcess() for _ in range(count)]
+    for process in processes:
+        process.start(load, name, device)
+    return processes
+
+
+def last_call(process: common.FreshProcess, function: Callable[..., Any], *arguments: Any) -> Any:
+    with contextlib.closing(process):
         return process.call(function, *arguments)
 
 
-def measure_compiled(name: str, device: str) -> dict[str, Any]:
-    records = {}
+def measure_compiled(
+    processes: list[common.FreshProcess], name: str, device: str, sides: Sides
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        for each in COMPILED_SIDES:
-            records[each] = in_fresh_process(
-                measure_compiled_side, name, device, each, Path(folder, "stock.pt")
-            )
-            if "failure" in records[each]:
-                return records | {"failure": f"{each}: {records[each]['failure']}"}
-    return row_of(records)
+        records = {
+            each: last_call(process, measure_compiled_side, name, device, fields, Path(folder, "stock.pt"))
+            for process, (each, fields) in zip(processes, sides.items(), strict=True)
+        }
+    failures = [f"{each}: {record['failure']}" for each, record in records.items() if "failure" in record]
+    return records | {"failure": failures[0]} if failures else row_of(records)
+
+
+def warm(names: list[str], device: str, sides: Sides, compiled: bool) -> None:
+    """What the processes pick on a busy GPU ends with them, and with their store."""
+    groups = [{each: fields} for each, fields in sides.items()] if compiled else [sides]
+    with tempfile.TemporaryDirectory() as store, ThreadPoolExecutor(WARMING_PROCESSES) as pool:
+        for name in names:
+            for group in groups:
+                process = common.FreshProcess(
+                    FALTUNG_CACHE_DIR=store, LOCAL_WORLD_SIZE=str(WARMING_PROCESSES)
+                )
+                pool.submit(last_call, process, fill_caches, name, device, group, compiled)
 
 
 def main() -> None:
-    parser = common.options(__doc__)
+    parser, stages = common.options(__doc__), ["warm", "measure"]
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--sides", nargs="+", choices=EXTRA_SIDES, default=[], help="beside the two")
+    parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
+    parser.add_argument("--compiled", action="store_true", help="measure under torch.compile")
     parser.add_argument("--again", action="store_true", help="also measure networks that have a result")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--compiled", action="store_true", help="measure under torch.compile")
-    mode.add_argument("--channels-last", action="store_true", help="add a side with channels_last=True")
     arguments = common.parse(parser)
-    sides = (
-        COMPILED_SIDES if arguments.compiled else SIDES | (CHANNELS_LAST if arguments.channels_last else {})
-    )
-    path = arguments.out / ("whole-networks-compiled.json" if arguments.compiled else "whole-networks.json")
-    here = machine(arguments.device)
-    earlier = common.load(path)
+    device, compiled = arguments.device, arguments.compiled
+    sides: Sides = {"stock": None, "faltung": {}} | {each: EXTRA_SIDES[each] for each in arguments.sides}
+    path = arguments.out / ("whole-networks-compiled.json" if compiled else "whole-networks.json")
+    here, earlier = machine(device), common.load(path)
     rows = {row["network"]: row for row in earlier["networks"]} if earlier.get("machine") == here else {}
 
     def is_done(row: dict[str, Any]) -> bool:
         return all(f"{each}_ms" in row for each in sides)
 
-    for name in arguments.networks:
-        if arguments.again or not is_done(rows.get(name, {})):
-            rows[name] = {"network": name} | (
-                measure_compiled(name, arguments.device)
-                if arguments.compiled
-                else in_fresh_process(measure, name, arguments.device, sides)
-            )
+    names = [name for name in arguments.networks if arguments.again or not is_done(rows.get(name, {}))]
+    if "warm" in arguments.stages and device == "cuda":
+        warm(names, device, sides, compiled)
+    if "measure" not in arguments.stages:
+        return
+    ahead = {name: loading(name, device, len(sides) if compiled else 1) for name in names}
+    for name, processes in ahead.items():
+        rows[name] = {"network": name} | (
+            measure_compiled(processes, name, device, sides)
+            if compiled
+            else last_call(processes[0], measure, name, device, sides)
+        )
         print(common.flat(rows[name]))
         done = list(filter(is_done, rows.values()))
-        means = {
+        summary = {"networks": len(done)} | {
             each: round(statistics.geometric_mean(row[f"{each}_ratio"] for row in done), 3)
             for each in sides
             if done and each != "stock"
         }
-        summary = {"networks": len(done), **means}
         common.save(path, {"machine": here, "geometric_mean": summary, "networks": list(rows.values())})
-    print(f"geometric mean: {summary}\nwrote {path}")
+    print(f"geometric mean: {common.load(path)['geometric_mean']}\nwrote {path}")
 
 
 if __name__ == "__main__":

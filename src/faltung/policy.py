@@ -85,7 +85,7 @@ class Policy:
     plans: str | os.PathLike[str] | None = None
     cache_dir: str | os.PathLike[str] | None = None
     # New fields go last: saved exports hold the fields by position, and older pickles get the default.
-    norms: bool = False
+    norms: bool = True
     fuse: bool = False
     channels_last: bool = False
 

@@ -20,7 +20,7 @@ def served(operator, *values):
     """Faltung's results. Stock gets copies of the vectors, since it may update them."""
     if values[0].is_cuda:
         stock = operator(*[v.clone() if torch.is_tensor(v) and v.dim() == 1 else v for v in values])
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         results = operator(*values)
     if values[0].is_cuda:
         for ours, theirs in zip(results[:3], stock[:3], strict=True):
@@ -132,7 +132,7 @@ def test_cudnn_batch_norm(layout, dtype, training, device, kernels):
     assert_all_rounded([y, *saved, *running], [exact_y, *exact_saved, *exact_values[3:5]])
     values = (dy, x, weight, *running, *saved, training, 0.01, ALL)
     if training:
-        with faltung.enabled(norms=True):
+        with faltung.enabled():
             gradients = aten.cudnn_batch_norm_backward(x, dy, weight, *running, *saved, 0.01, reserve)
     else:
         gradients = served(aten.native_batch_norm_backward, *values)
@@ -164,7 +164,7 @@ def test_hard_statistics(layout, device, kernels):
     x[0, 2, 0, 0] = 1e5
     x[1, 3, 49, 49] = torch.nan
     x[0, 4, 7, 7] = torch.inf
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         y, mean, variance = (each.cpu() for each in statistics(laid_out(x.to(device), layout)))
     assert kernels == FORWARD
     exact_variance, exact_mean = torch.var_mean(x.double(), (0, 2, 3))
@@ -186,7 +186,7 @@ def step(norm, x, dy):
 def test_batch_invariance(norm, shape, device, kernels, monkeypatch):
     monkeypatch.setattr("faltung.norms.planning.FEWEST_ELEMENTS", 2**62)
     x, dy = operands(shape, F32, "first first", device)
-    with faltung.enabled(norms=True, batch_invariant=True):
+    with faltung.enabled(batch_invariant=True):
         together, alone = step(norm, x, dy), step(norm, x[-1:].clone(), dy[-1:].clone())
     assert kernels == 2 * (FORWARD + BACKWARD)
     assert all(torch.equal(whole[-1:], part) for whole, part in zip(together, alone, strict=True))
@@ -196,7 +196,7 @@ def test_alignment_changes_no_bit(device, kernels):
     aligned, misaligned = (
         operands((1, 4, 32), F32, f"{each} {each}", device) for each in ("first", "misaligned")
     )
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         results = [step(lambda x: F.group_norm(x, 2), *pair) for pair in (aligned, misaligned)]
     assert kernels == 2 * (FORWARD + BACKWARD)
     assert all(map(torch.equal, *results))
@@ -219,7 +219,7 @@ def test_past_int32(kind, layout, kernels):
             )
 
     exact = step(norm, *map(exactly, one))
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         results = step(norm, x, dy)
     assert kernels == FORWARD + BACKWARD and x.numel() > 2**31
     for item in (0, 1024, 2049):

@@ -49,7 +49,7 @@ def test_samples_and_errors(device, kernels, tmp_path):
         ):  # the interpreter is slow
             stock = outcome(name, case, device)
             kernels.clear()
-            with faltung.enabled(norms=True):
+            with faltung.enabled():
                 ours = outcome(name, case, device)
             if isinstance(stock, type):
                 assert ours is stock, (name, case)

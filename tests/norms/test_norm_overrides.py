@@ -1,4 +1,4 @@
-"""PyTorch's own norms under `enable(norms=True)`, among the rest of PyTorch."""
+"""PyTorch's own norms under `enable()`, among the rest of PyTorch."""
 
 import contextlib
 import copy
@@ -79,7 +79,7 @@ def assert_like_twin(results, twin, x):
 
 
 def enabled(**fields):
-    return faltung.enabled(norms=True, **fields)
+    return faltung.enabled(**fields)
 
 
 def autocast(device):

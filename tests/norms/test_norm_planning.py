@@ -114,7 +114,7 @@ def test_only_kernels_that_pass_serve(is_wrong, device, kernels, monkeypatch, ca
     monkeypatch.setattr(verification, "judge", judge)
     compat.warn_once.cache_clear()
     x, state = randn(2, 4, 24).to(device), torch.get_rng_state()
-    with faltung.enabled(norms=True), caplog.at_level(logging.WARNING, "faltung"):
+    with faltung.enabled(), caplog.at_level(logging.WARNING, "faltung"):
         assert_rounded(F.group_norm(x, 2, eps=0.5), F.group_norm(exactly(x), 2, eps=0.5))
     assert kernels == FORWARD * (1 if is_wrong else 2)  # the trial comes first
     assert ("are wrong" in caplog.text) == is_wrong
@@ -132,7 +132,7 @@ def test_a_trial_runs_outside_the_callers_modes(device, kernels, monkeypatch):
             lambda x: F.batch_norm(x, None, None, training=True)[0, 0, :2], x, vectorize=True
         )
 
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         assert_rounded(jacobian(x), jacobian(exactly(x)))
     assert "input_gradient" in kernels
     assert [verdict.fault for verdict in verification.verdicts.values()] == [None, None]
@@ -141,7 +141,7 @@ def test_a_trial_runs_outside_the_callers_modes(device, kernels, monkeypatch):
 def test_a_background_search_waits_for_no_compiler(device, kernels, monkeypatch):
     monkeypatch.setattr(verification, "verdicts", {})
     x = randn(2, 4, 24).to(device)
-    with monkeypatch.context() as compiling, faltung.enabled(norms=True, search="background"):
+    with monkeypatch.context() as compiling, faltung.enabled(search="background"):
         compiling.setattr(planning, "collecting", lambda *_: (None, (Future(),)))
         assert_rounded(F.group_norm(x, 2), F.group_norm(exactly(x), 2))
     assert kernels == [] and not verification.verdicts
@@ -151,24 +151,24 @@ def test_no_trial_runs_during_a_capture(device, kernels, monkeypatch):
     monkeypatch.setattr(verification, "verdicts", {})
     monkeypatch.setattr(planning, "is_capturing", lambda device: True)
     x = randn(2, 4, 24).to(device)
-    with faltung.enabled(norms=True):
+    with faltung.enabled():
         assert_rounded(F.group_norm(x, 2), F.group_norm(exactly(x), 2))
-    with faltung.enabled(norms=True, deterministic=True), pytest.raises(faltung.FaltungError, match="captur"):
+    with faltung.enabled(deterministic=True), pytest.raises(faltung.FaltungError, match="captur"):
         F.group_norm(x, 2)
     assert kernels == [] and not verification.verdicts
 
 
 @pytest.mark.host
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="the overrides are for CUDA")
-def test_nothing_is_registered_until_a_policy_asks():
+def test_nothing_is_registered_for_a_policy_without_norms():
     def table():
         return [torch._C._dispatch_dump(f"aten::{name}") for name in ("native_batch_norm", "group_norm")]
 
     switch.remove_overrides()
     stock = table()
-    faltung.enable()
+    faltung.enable(norms=False)
     assert table() == stock
-    faltung.enable(norms=True)
+    faltung.enable()
     assert all(now != before for now, before in zip(table(), stock, strict=True))
     switch.remove_overrides()
     assert table() == stock
@@ -182,5 +182,5 @@ def test_policies_saved_without_the_field_still_load(monkeypatch):
     pickled = faltung.Policy(workspace_limit=64, tf32=True)
     del vars(pickled)["norms"]
     assert len({pickle.loads(pickle.dumps(pickled)), policy}) == 1
-    monkeypatch.setenv("FALTUNG_NORMS", "1")
-    assert read_policy(policy_text(policy_from_environment())).norms is True
+    monkeypatch.setenv("FALTUNG_NORMS", "0")
+    assert read_policy(policy_text(policy_from_environment())).norms is False

@@ -77,7 +77,7 @@ def test_batch_invariance_implies_determinism():
 
 def test_every_field_has_a_variable_and_keywords_win(monkeypatch, tmp_path):
     values = {
-        "norms": ("1", True),
+        "norms": ("0", False),
         "fuse": ("on", True),
         "channels_last": ("true", True),
         "workspace_limit": ("1KiB", 1024),

@@ -1,4 +1,4 @@
-"""Group norm of a half-precision input where it lies, with statistics in float32, and its gradients.
+"""Group norm of an input where it lies, with statistics in float32, and its gradients.
 
 Under autocast PyTorch's group norm reads a float32 copy. Its instance norm, which is group norm with a group
 for each channel, reads a channels-first one and returns a view. Both happen above the device's kernels.

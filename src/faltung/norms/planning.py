@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,11 @@ def operator_of(
 ) -> Operator:
     arguments = namedtuple("Arguments", fields)  # type: ignore[misc]
     return Operator(arguments, plan, otherwise, [name for name in _SCALARS if name in fields.split()])
+
+
+@functools.cache
+def has_kernels(device: torch.device) -> bool:
+    return triton_unavailable(describe(device)) is None
 
 
 def is_small(x: Tensor) -> bool:
