@@ -21,6 +21,9 @@ class Formula(NamedTuple):
     output_suffices: Callable[[float], bool] = lambda alpha: alpha >= 0
     default_alpha: float | None = None  # None if it takes none
 
+    def gradient_at(self, gradient: Tensor, value: Tensor, alpha: float) -> Tensor:
+        return self.gradient(gradient, value, self.value(value, alpha), alpha)
+
 
 ACTIVATIONS = {
     "relu": Formula(

@@ -97,6 +97,8 @@ def test_the_kernels_compile_for_an_h100():
         ForwardForm(FIRST, FIRST, F32, F32, F32, F32),
         BackwardForm(FIRST, FIRST, FIRST, F32, F32, F32, from_variance=True, training=False),
         BackwardForm(FIRST, FIRST, FIRST, F32, F32, F32),
+        ForwardForm(LAST, LAST, F32, F32, activation="silu"),
+        BackwardForm(LAST, LAST, LAST, F32, F32, F32, activation="relu", bias=F32),
     ],
 )
 def test_right_kernels_pass_their_trial(form, device):

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from faltung import compat
+from faltung.fusion import norms
 from faltung.fusion.graphs import (
     are_equal,
     aten,
@@ -41,7 +42,7 @@ _TAKE_ANY_STRIDES = ("aten", "prims", "quantized_decomposed")
 
 def _needs_its_strides(node: Any) -> bool:
     """Whether its result may depend on how its inputs lie in memory, as a custom operator's may."""
-    if calls(node, FORWARD, BACKWARD) or not is_operator(node):
+    if calls(node, FORWARD, BACKWARD, *norms.OPERATORS) or not is_operator(node):
         return False
     return (
         node.target.namespace not in _TAKE_ANY_STRIDES

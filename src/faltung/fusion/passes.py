@@ -21,6 +21,7 @@ from faltung.fusion.rewriting import Rewriter, log
 from faltung.policy import Policy
 from faltung.selection.store.environment import source_hash
 
+_OPERATOR_FILES = ("api/packed.py", "norms/operators.py")
 _TAKES_LISTS = torch.__version__ >= "2.14"
 
 
@@ -28,7 +29,7 @@ _TAKES_LISTS = torch.__version__ >= "2.14"
 def _release() -> str:
     """The algorithms count, because they decide what a policy can serve."""
     folder = Path(__file__).parent
-    files = [*sorted(folder.glob("*.py")), folder.parent / "api" / "packed.py"]
+    files = [*sorted(folder.glob("*.py")), *(folder.parent / name for name in _OPERATOR_FILES)]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
     return f"{faltung.__version__} {source_hash()} {digest.hexdigest()}"
 

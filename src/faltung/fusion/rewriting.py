@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from faltung import compat
 from faltung.api import packed
 from faltung.calls.convolution import Convolution, Tail
-from faltung.fusion import demands, epilogue, prologue, quantized
+from faltung.fusion import demands, epilogue, norms, prologue, quantized
 from faltung.fusion.epilogue import Link
 from faltung.fusion.graphs import (
     are_equal,
@@ -37,15 +37,20 @@ class Rewriter:
 
     def __init__(self, graph: Graph, policy: Policy) -> None:
         self._graph, self._policy = graph, policy
-        # No read may move past a write to one of the graph's inputs.
-        self._writes_before = dict(
-            zip(graph.nodes, itertools.accumulate(map(mutates, graph.nodes)), strict=True)
-        )
+        self._writes_before: dict[Node, int] = {}
+
+    def _count_writes(self) -> dict[Node, int]:
+        """No read may move past a write to one of the graph's inputs."""
+        nodes = self._graph.nodes
+        return dict(zip(nodes, itertools.accumulate(map(mutates, nodes)), strict=True))
 
     def run(self) -> list[Node]:
         """Give the new calls. It goes backwards, so the sum of two convolutions is part of the later one."""
+        of_norms = [node for node in self._graph.nodes if calls(node, *norms.OPERATORS)]
+        made = [norms.made_channels_last(node) for node in of_norms]
+        self._writes_before = self._count_writes()
         nodes = [node for node in reversed(self._graph.nodes) if calls(node, FORWARD, BACKWARD)]
-        made = [self._forward(node) if calls(node, FORWARD) else self._backward(node) for node in nodes]
+        made += [self._forward(node) if calls(node, FORWARD) else self._backward(node) for node in nodes]
         compat.topological_sort(self._graph)
         return made
 

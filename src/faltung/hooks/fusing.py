@@ -10,9 +10,17 @@ from faltung.errors import FaltungError
 from faltung.policy import Policy
 
 _PRIVATE_NAMES = (
-    *("AttrSource", "CustomGraphPass", "GuardBuilder", "ImportSource", "OpOverload", "TracingContext"),
+    *(
+        "AttrSource",
+        "CustomGraphPass",
+        "FakeTensor",
+        "GuardBuilder",
+        "ImportSource",
+        "OpOverload",
+        "TracingContext",
+    ),
     *("find_schema", "force_stride_order", "install_guard", "layout_constraint"),
-    *("python_dispatcher", "topological_sort", "unchecked_index"),
+    *("is_transformed", "python_dispatcher", "topological_sort", "unchecked_index"),
 )
 # What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
 # policy, and graphs get no guard before then.
@@ -33,8 +41,11 @@ def _install_guard() -> None:
     compat.install_guard(source.make_guard(compat.GuardBuilder.EQUALS_MATCH))
 
 
-def options_for(backend: Any, option: Callable[[str], Any]) -> dict[str, Any]:
-    """What to add to the options of a graph with convolutions. AOTInductor's must run without Faltung."""
+def prepare(backend: Any, graph: Any, option: Callable[[str], Any]) -> dict[str, Any]:
+    """Take the norms of a graph with convolutions, and give the options to add for the rest.
+
+    AOTInductor's must run without Faltung.
+    """
     if guarded is None or backend.compiler_name != "inductor":
         return {}
     try:
@@ -48,6 +59,8 @@ def options_for(backend: Any, option: Callable[[str], Any]) -> dict[str, Any]:
     _install_guard()
     if not ((policy := state.enabled_policy()) and policy.fuse):
         return {}
-    from faltung.fusion import passes
+    from faltung.fusion import demands, norms, passes
 
+    if policy.norms and not demands.objection(policy, []):
+        norms.take_norms(graph)
     return passes.options(policy, option)

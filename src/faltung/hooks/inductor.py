@@ -79,7 +79,7 @@ def _options_for(backend: Any, graph: Any, inputs: list[Any]) -> dict[str, Any]:
         on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)
         for name in filter(option, _ESCAPES if on_gpu else _ESCAPES_ON_CPU):
             _warn(f"torch.compile has {name} on", "the graph's convolutions")
-        if added := fusing.options_for(backend, option):
+        if added := fusing.prepare(backend, graph, option):
             options = options | added
     if not option("cpp_wrapper"):
         return options

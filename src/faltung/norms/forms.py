@@ -51,6 +51,8 @@ class ForwardForm(NamedTuple):
     saved: torch.dtype | None = torch.float32  # the mean and rstd that it gives
     running: torch.dtype | None = None
     training: bool = True  # or else the running statistics normalise x, and stay as they are
+    activation: str = ""
+    alpha: float = 0.0
 
     @property
     def reduced(self) -> tuple[Dense, ...]:
@@ -75,6 +77,9 @@ class BackwardForm(NamedTuple):
     statistics: torch.dtype = torch.float32
     from_variance: bool = False  # it is given the variance in place of rstd
     training: bool = True  # or else the statistics don't depend on x
+    activation: str = ""  # only in training
+    alpha: float = 0.0
+    bias: torch.dtype | None = None  # if an activation needs it
 
     @property
     def reduced(self) -> tuple[Dense, ...]:

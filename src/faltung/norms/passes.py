@@ -32,6 +32,10 @@ def _run(launch: Launch, *values: Any) -> None:
     launch(*[value for value in values if value is not None])
 
 
+def _activation(form: Form) -> dict[str, Any]:
+    return {"ACTIVATION": form.activation, "ALPHA": float(form.alpha)}
+
+
 def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: dict[str, Any]) -> Launch:
     from faltung.kernels.norms.tiles import Walk
 
@@ -111,6 +115,7 @@ class Forward:
             "eps": _NUMBER,
             "X_LAST": form.x.channels_last,
             "Y_LAST": form.y.channels_last,
+            **_activation(form),
         }
         self._normalize = _walking(normalize, tiling.mapping, sizes, device, arguments)
 
@@ -167,7 +172,10 @@ class Backward:
             "dy": Pointer(form.dy.dtype),
             "x": Pointer(form.x.dtype),
             **dict.fromkeys(("mean", "spread"), _vector(form.statistics)),
+            "weight": _vector(form.weight),
+            "bias": _vector(form.bias),
             "eps": _NUMBER if form.from_variance else None,
+            **_activation(form),
             "DY_LAST": form.dy.channels_last,
             "X_LAST": form.x.channels_last,
         }
@@ -180,7 +188,6 @@ class Backward:
         if form.dx:
             arguments = {
                 "dx": Pointer(form.dx.dtype),
-                "weight": _vector(form.weight),
                 "averages": _SCRATCH if self._averages else None,
                 "DX_LAST": form.dx.channels_last,
             }
@@ -196,6 +203,7 @@ class Backward:
         mean: Tensor,
         spread: Tensor,
         weight: Tensor | None,
+        bias: Tensor | None = None,
         dx: Tensor | None = None,
         dweight: Tensor | None = None,
         dbias: Tensor | None = None,
@@ -206,10 +214,10 @@ class Backward:
         averages = self._new_averages() if self._averages else None
         if self._reduces:
             partials = self._new_partials()
-            _run(self._partial, dy, x, mean, spread, partials, eps)
+            _run(self._partial, dy, x, mean, spread, weight, bias, partials, eps)
             _run(self._merge, partials, weight, averages, dweight, dbias)
         if dx is not None:
-            _run(self._input_gradient, dy, x, dx, mean, spread, weight, averages, eps)
+            _run(self._input_gradient, dy, x, dx, mean, spread, weight, bias, averages, eps)
 
 
 def pass_of(form: Form, sizes: Sizes, tiling: Tiling, device: Device) -> Callable[..., None]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from faltung.activations import ACTIVATIONS
 from faltung.launch.compiler import CompileError
 from faltung.launch.kernel import Compilations, collecting
 from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
@@ -21,6 +22,7 @@ from faltung.problem import Device
 
 _TOLERANCE = 2.0**-15  # for float32 arithmetic, as a share of a result's root mean square
 _MOMENTUM, _EPS = 0.25, 0.125  # large, so that losing either shows
+_KINK = 2.0**-10
 Operands = dict[str, Any]
 
 
@@ -71,11 +73,11 @@ def random_operands(form: Form, sizes: Sizes) -> Operands:
     # Each channel has a mean of its own, and so has each stretch of positions.
     trend = torch.linspace(-1, 1, sizes.positions, dtype=torch.float32, device="cpu")
     x = normal(shape) + normal((*shape[:2], 1)) + trend
-    operands = {"x": _dense(x, form.x), "weight": vector(sizes.channels, form.weight), "eps": _EPS}
+    operands = {"x": _dense(x, form.x), "eps": _EPS}
+    operands |= {name: vector(sizes.channels, getattr(form, name)) for name in ("weight", "bias")}
     if isinstance(form, ForwardForm):
         return operands | {
             "y": _dense(x * torch.nan, form.y),
-            "bias": vector(sizes.channels, form.bias),
             **{
                 name: vector(sizes.statistics, form.saved, torch.nan) for name in ("saved_mean", "saved_rstd")
             },
@@ -83,35 +85,47 @@ def random_operands(form: Form, sizes: Sizes) -> Operands:
             "running_var": vector(sizes.channels, form.running, 0.5),
             "momentum": _MOMENTUM,
         }
-    return operands | {
-        "dy": _dense(normal(shape) + x / 2 + 1, form.dy),
+    operands |= {
         "mean": vector(sizes.statistics, form.statistics),
         "spread": vector(sizes.statistics, form.statistics, 0.5),
         "dx": form.dx and _dense(x * torch.nan, form.dx),
         "dweight": vector(sizes.channels, form.dweight, torch.nan),
         "dbias": vector(sizes.channels, form.dbias, torch.nan),
     }
+    dy = normal(shape) + x / 2 + 1
+    if form.activation:  # at its kink, float32 and float64 may take different sides
+        affine = _affine(_normalized(form, sizes, operands)[0], sizes, operands)
+        dy *= affine.abs().reshape(shape) > _KINK
+    return operands | {"dy": _dense(dy, form.dy)}
+
+
+def _float64(sizes: Sizes, operands: Operands, name: str, absent: float = 0.0) -> Any:
+    """Tensors become (batch, groups, channels of a group, positions)."""
+    if (values := operands[name]) is None:
+        return absent
+    shape = (sizes.groups, 1, 1) if name in ("mean", "spread") else (sizes.groups, sizes.group_size, 1)
+    return values.double().unflatten(1, shape[:2]) if values.dim() == 3 else values.double().view(-1, *shape)
+
+
+def _normalized(form: BackwardForm, sizes: Sizes, operands: Operands) -> tuple[Tensor, Tensor]:
+    """And rstd."""
+    x, mean, spread = (_float64(sizes, operands, name) for name in ("x", "mean", "spread"))
+    rstd = (spread + operands["eps"]).rsqrt() if form.from_variance else spread
+    return (x - mean) * rstd, rstd
+
+
+def _affine(normalized: Tensor, sizes: Sizes, operands: Operands) -> Tensor:
+    return normalized * _float64(sizes, operands, "weight", 1.0) + _float64(sizes, operands, "bias")
 
 
 def _exact(form: Form, sizes: Sizes, operands: Operands) -> Operands:
-    """In float64, with tensors as (batch, groups, channels of a group, positions)."""
-    axes = (0, 2, 3) if sizes.across_batch else (2, 3)
-
-    def operand(name: str, absent: float = 0.0) -> Any:
-        if (values := operands[name]) is None:
-            return absent
-        shape = (sizes.groups, 1, 1) if name in ("mean", "spread") else (sizes.groups, sizes.group_size, 1)
-        return (
-            values.double().unflatten(1, shape[:2]) if values.dim() == 3 else values.double().view(-1, *shape)
-        )
-
-    x, weight, eps = operand("x"), operand("weight", 1.0), operands["eps"]
+    axes, operand = (0, 2, 3) if sizes.across_batch else (2, 3), functools.partial(_float64, sizes, operands)
+    x, activation = operand("x"), ACTIVATIONS.get(form.activation)
     if isinstance(form, BackwardForm):
-        dy, rstd = (
-            operand("dy"),
-            (operand("spread") + eps).rsqrt() if form.from_variance else operand("spread"),
-        )
-        normalized, scaled = (x - operand("mean")) * rstd, dy * weight
+        dy, (normalized, rstd) = operand("dy"), _normalized(form, sizes, operands)
+        if activation:
+            dy = activation.gradient_at(dy, _affine(normalized, sizes, operands), form.alpha)
+        scaled = dy * operand("weight", 1.0)
         through_statistics = scaled.mean(axes, True) + normalized * (scaled * normalized).mean(axes, True)
         dx = rstd * (scaled - through_statistics if form.training else scaled)
         return {"dx": dx, "dweight": (dy * normalized).sum((0, 3)), "dbias": dy.sum((0, 3))}
@@ -120,10 +134,10 @@ def _exact(form: Form, sizes: Sizes, operands: Operands) -> Operands:
         variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
         running_mean += operands["momentum"] * (mean - running_mean)
         running_var += operands["momentum"] * (variance * sizes.rows / max(sizes.rows - 1, 1) - running_var)
-    rstd = (variance + eps).rsqrt()
-    y = (x - mean) * rstd * weight + operand("bias")
+    rstd = (variance + operands["eps"]).rsqrt()
+    y = _affine((x - mean) * rstd, sizes, operands)
     return {
-        "y": y,
+        "y": activation.value(y, form.alpha) if activation else y,
         "saved_mean": mean,
         "saved_rstd": rstd,
         "running_mean": running_mean,

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from faltung.kernels.norms.activations import before_activation, load_affine
 from faltung.kernels.norms.tiles import (
     load_float,
     load_step,
@@ -29,24 +30,42 @@ def _load_rstd(spread, statistic, mask, eps):
 
 
 @triton.jit
-def partial_sums(dy, x, mean, spread, partials, eps, walk, DY_LAST: tl.constexpr, X_LAST: tl.constexpr):
+def partial_sums(
+    dy,
+    x,
+    mean,
+    spread,
+    weight,
+    bias,
+    partials,
+    eps,
+    walk,
+    DY_LAST: tl.constexpr,
+    X_LAST: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+):
     """A part's sums of dy, and of dy times the normalised x."""
     sample, channel, part, start, end = locate(tl.program_id(0), walk)
     exists = channel < walk.channels
     statistic, _ = statistic_of(sample, channel, walk)
     center = load_float(mean, statistic, exists)
+    rstd = _load_rstd(spread, statistic, exists, eps)
+    scale, shift = load_affine(rstd, weight, bias, channel, exists)
     sums = tl.zeros((walk.CHANNELS, walk.ROWS), tl.float32)
     products = tl.zeros((walk.CHANNELS, walk.ROWS), tl.float32)
     for first in range(start, end, walk.UNROLL * walk.ROWS):
         dy_tiles = load_step(dy, sample, channel, first, walk, DY_LAST)
         x_tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):
-            gradients = dy_tiles[tile].to(tl.float32)
+            deviations = x_tiles[tile].to(tl.float32) - center[:, None]
+            affine = deviations * scale[:, None] + shift[:, None]
+            gradients = before_activation(dy_tiles[tile].to(tl.float32), affine, ACTIVATION, ALPHA)
             sums += gradients
-            products += gradients * (x_tiles[tile].to(tl.float32) - center[:, None])
+            products += gradients * deviations
     at = partials + partial_of(sample, channel, part, walk)
     tl.store(at, tl.sum(sums, 1), mask=exists)
-    tl.store(at + 1, tl.sum(products, 1) * _load_rstd(spread, statistic, exists, eps), mask=exists)
+    tl.store(at + 1, tl.sum(products, 1) * rstd, mask=exists)
 
 
 @triton.jit
@@ -128,31 +147,37 @@ def input_gradient(
     mean,
     spread,
     weight,
+    bias,
     averages,
     eps,
     walk,
     DY_LAST: tl.constexpr,
     X_LAST: tl.constexpr,
     DX_LAST: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
 ):
-    """Without `averages` the statistics are constants, and neither x nor the mean is read."""
+    """Without `averages` the statistics are constants, x is not read, and no activation is fused."""
     sample, channel, _part, start, end = locate_backwards(walk)
     exists = channel < walk.channels
     statistic, _ = statistic_of(sample, channel, walk)
     rstd = _load_rstd(spread, statistic, exists, eps)
-    scale = rstd
-    if weight is not None:
-        scale = rstd * load_float(weight, channel, exists)
+    scale, shift = load_affine(rstd, weight, bias, channel, exists)
     if averages is not None:
         center = load_float(mean, statistic, exists)
-        shift = load_float(averages, 2 * statistic, exists) * rstd
+        offset = load_float(averages, 2 * statistic, exists) * rstd
         slope = load_float(averages, 2 * statistic + 1, exists) * rstd * rstd
     for first in range(start, end, walk.UNROLL * walk.ROWS):
         dy_tiles = load_step(dy, sample, channel, first, walk, DY_LAST)
         if averages is not None:
             x_tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):
-            values = dy_tiles[tile].to(tl.float32) * scale[:, None]
-            if averages is not None:
-                values -= (x_tiles[tile].to(tl.float32) - center[:, None]) * slope[:, None] + shift[:, None]
+            gradients = dy_tiles[tile].to(tl.float32)
+            if averages is None:
+                values = gradients * scale[:, None]
+            else:
+                deviations = x_tiles[tile].to(tl.float32) - center[:, None]
+                affine = deviations * scale[:, None] + shift[:, None]
+                gradients = before_activation(gradients, affine, ACTIVATION, ALPHA)
+                values = gradients * scale[:, None] - (deviations * slope[:, None] + offset[:, None])
             store_tile(dx, values, sample, channel, rows_of(first, tile, walk), walk, DX_LAST)

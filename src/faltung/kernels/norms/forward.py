@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from faltung.kernels.norms.activations import activated, load_affine
 from faltung.kernels.norms.tiles import (
     load_float,
     load_step,
@@ -106,6 +107,8 @@ def normalize(
     walk,
     X_LAST: tl.constexpr,
     Y_LAST: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
 ):
     """The running statistics change in this last launch, so a call that failed earlier can be made again."""
     sample, channel, part, start, end = locate_backwards(walk)
@@ -113,12 +116,7 @@ def normalize(
     statistic, leads = statistic_of(sample, channel, walk)
     center, spread = load_float(mean, statistic, exists), load_float(variance, statistic, exists)
     rstd = tl.rsqrt(spread + eps)
-    scale = rstd
-    if weight is not None:
-        scale = rstd * load_float(weight, channel, exists)
-    shift = tl.zeros_like(rstd)
-    if bias is not None:
-        shift = load_float(bias, channel, exists)
+    scale, shift = load_affine(rstd, weight, bias, channel, exists)
     if part == 0:
         if saved_mean is not None:
             store_float(saved_mean, statistic, center, exists & leads)
@@ -131,4 +129,5 @@ def normalize(
         tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):
             values = (tiles[tile].to(tl.float32) - center[:, None]) * scale[:, None] + shift[:, None]
+            values = activated(values, ACTIVATION, ALPHA)
             store_tile(y, values, sample, channel, rows_of(first, tile, walk), walk, Y_LAST)
