@@ -204,3 +204,13 @@ def test_enable_imports_no_compiler():
     environment = os.environ | {"PYTHONPATH": str(Path(faltung.__file__).parents[1])}
     modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
     assert "faltung.hooks.fusing" in modules and not {"torch._inductor", "faltung.fusion"} & set(modules)
+
+
+def test_a_recomputed_layer_that_only_gives_a_shape(device, graphs):
+    def twice(x, w):
+        return torch.utils.checkpoint.checkpoint(
+            lambda x: F.conv2d(F.conv2d(x, w), w), x, use_reentrant=False
+        )
+
+    check(twice, maker(device, grad=True)(2, 4, 6, 6), maker(device)(4, 4, 3, 3))
+    assert are_fused(graphs) == [True, False]

@@ -92,7 +92,9 @@ def test_autocasts_copies_go(device, graphs, launched):
         with torch.autocast(device, torch.bfloat16):
             # Only a GPU's autocast widens group norm's input by itself.
             widened = (
-                NORMS["group"] if device == "cuda" else lambda x, *rest: NORMS["group"](x.to(rest[0].dtype), *rest)
+                NORMS["group"]
+                if device == "cuda"
+                else lambda x, *rest: NORMS["group"](x.to(rest[0].dtype), *rest)
             )
             return block(widened, F.silu)(*tensors)
 

@@ -168,3 +168,33 @@ def test_a_sum_that_the_gradients_depend_on_stays(device, graphs, said):
     new = maker(device)
     check(gradients, new(2, 4, 4, 4), new(2, 4, 4, 4), new(4, 4, 3, 3))
     assert said() == [ALONE]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "sums"), [(torch.float64, 8, 0), (torch.float64, 2, 1), (torch.float16, 8, 1)], ids=str
+)
+def test_batch_norm_goes_into_weights_that_are_small_and_not_float16(dtype, size, sums, device, graphs):
+    def block(x, w, bias, mean, variance, beta):
+        return F.batch_norm(F.conv2d(x, w, bias, padding=1), mean, variance, variance - 1, beta).relu()
+
+    new = maker(device, dtype)
+    tensors = new(1, 4, size, size), new(4, 4, 3, 3), new(4), new(4), new(4).exp(), new(4)
+    with faltung.enabled(fuse=True):
+        y = torch.compile(block)(*tensors)
+    exact = block(*(tensor.double() for tensor in tensors))
+    assert (y - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()
+    (call,) = graphs[0].find_nodes(op="call_function", target=torch.ops.faltung.packed_conv.default)
+    assert (call.args[3] is not None, len(call.args[5])) == (bool(sums), sums)
+
+
+@pytest.mark.parametrize("learns", [False, True], ids=["frozen", "learning"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("convolve", [CONVOLVE, TRANSPOSED], ids=["plain", "transposed"])
+def test_an_input_gradient_takes_the_sum_with_another(convolve, rank, learns, device, graphs, said):
+    def block(x, w):
+        return convolve[rank](x, w, stride=2, padding=1, groups=2), x.sin()
+
+    check(block, maker(device, grad=True)(2, 4, *[6] * rank), maker(device, grad=learns)(4, 2, *[3] * rank))
+    assert "its input gradient is fused with sum" in said()
+    assert "aten.add.Tensor" not in targets(graphs[1])
+    assert ("faltung.packed_conv_backward.default" in targets(graphs[1])) == learns

@@ -25,19 +25,19 @@ def objection(policy: Policy, inputs: Iterable[Tensor]) -> str | None:
         return "stored choices are for the layers as PyTorch calls them"
     if policy.batch_invariant:
         return "the batch's size could decide what is fused, and so the bits"
-    if _narrows(policy) and not all(map(is_static, inputs)):
+    if narrows(policy) and not all(map(is_static, inputs)):
         return "its sizes are dynamic, and the policy's limit or filters may refuse a later one"
     return None
 
 
-def _narrows(policy: Policy) -> bool:
+def narrows(policy: Policy) -> bool:
     return bool(policy.force or policy.allow or policy.deny or policy.require or policy.limit is not None)
 
 
 def _refusal(problems: Iterable[Problem], policy: Policy) -> str | None:
     for problem in problems:
         # Otherwise PyTorch's kernel is the last resort, and it takes any epilogue.
-        if _narrows(policy) or policy.deterministic or problem.is_integer:
+        if narrows(policy) or policy.deterministic or problem.is_integer:
             with compat.no_dispatch_modes():
                 if next(Listing(problem, policy).eligible(), None) is None:
                     return f"the policy has no candidate for the {describe_pass(problem)}"

@@ -1,5 +1,6 @@
 """Find the steps after a convolution that its epilogue can take, and add them to a draft."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from faltung.fusion.graphs import (
     aten,
     calls,
     cast,
+    hints,
     is_pointwise,
     is_tensor,
     proxy,
@@ -105,6 +107,13 @@ def links_after(convolution: Node) -> list[Link]:
     return links[:length]
 
 
+def sum_after(dx: Node) -> Link | None:
+    """The sum of an input gradient and the gradient from another use of that input."""
+    link = _next_link(dx, [], [value(dx).dtype])
+    is_whole = link and link.kind == "sum" and are_equal(value(link.operand).shape, value(dx).shape)
+    return link if link and is_whole and not joins_a_kernel(link.result) else None
+
+
 def joins_a_kernel(node: Node) -> bool:
     """Whether Inductor's next elementwise kernel would compute it on the way, with no pass over memory."""
     user = sole_user(node)
@@ -128,10 +137,34 @@ def rescale(draft: Draft, factor: float) -> None:
     draft.tail = draft.tail._replace(scale=draft.tail.scale * factor, steps=steps)
 
 
-def extend(draft: Draft, links: Sequence[Link]) -> None:
-    """Batch norm's shift becomes a sum. As a bias it would need a division by the scale, which may be 0."""
+def _may_scale_weights(draft: Draft, y: torch.Tensor) -> bool:
+    """It takes a pass over them in each call, and float16's range may not hold the products."""
+    w = value(draft.w)
+    is_cheap = math.prod(draft.layer.w_shape) <= math.prod(hints(y.shape))
+    return is_cheap and w.dtype != torch.float16 and not draft.layer.transposed
+
+
+def _scale_weights(draft: Draft) -> None:
+    assert draft.scales is not None
+    scales, ones = aten.mul.Tensor(draft.scales, draft.tail.scale), [1] * (len(draft.layer.w_shape) - 1)
+    scaled = aten.mul.Tensor(cast(draft.w, draft.wide), aten.reshape.default(scales, [-1, *ones]))
+    draft.w, draft.scales = cast(scaled, value(draft.w).dtype), None
+    draft.bias = None if draft.bias is None else aten.mul.Tensor(scales, draft.bias)
+    draft.tail = draft.tail._replace(scale=1.0)
+
+
+def extend(draft: Draft, links: Sequence[Link], keeps_weights: bool) -> None:
+    """Batch norm's scale goes into the weights where it can, so that its shift is a bias.
+
+    Otherwise the shift is a sum, since a bias would need a division by the scale, which may be 0.
+    """
     are_early = _goes_before_steps(links, value(links[0].result)) if links else []
     for link, is_early in zip(links, are_early, strict=True):
+        y = value(link.result)
+        is_shift = link.kind == "sum" and not draft.tail.steps and _is_per_channel(link.operand, y)
+        if is_shift and draft.scales is not None and not keeps_weights and _may_scale_weights(draft, y):
+            _scale_weights(draft)
+            is_early = True
         if link.kind == "scale" and link.operand is None:
             rescale(draft, link.number)
         elif link.kind == "scale":

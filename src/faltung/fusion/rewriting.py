@@ -50,7 +50,9 @@ class Rewriter:
         made = [norms.made_channels_last(node) for node in of_norms]
         self._writes_before = self._count_writes()
         nodes = [node for node in reversed(self._graph.nodes) if calls(node, FORWARD, BACKWARD)]
-        made += [self._forward(node) if calls(node, FORWARD) else self._backward(node) for node in nodes]
+        for node in nodes:
+            if node.users:  # a gradient may have been all that read it, and only for its shape
+                made += [self._forward(node)] if calls(node, FORWARD) else self._backward(node)
         compat.topological_sort(self._graph)
         return made
 
@@ -71,7 +73,8 @@ class Rewriter:
     def _attempt(self, node: Node, before: Prologue | None, links: Sequence[Link]) -> Node | None:
         """A convolution on its own always succeeds: the whole graph was checked for that."""
         last = links[-1].result if links else node
-        quantizer = quantized.quantizer_after(last, links) if before and before.name == "int8" else None
+        is_int8 = before is not None and before.name == "int8"
+        quantizer = quantized.quantizer_after(last, links) if is_int8 else None
         last = quantizer or last
         parts = [before.name] if before else []
         parts += [link.kind for link in links if link.kind != "cast"] + ["quantise"] * bool(quantizer)
@@ -81,7 +84,7 @@ class Rewriter:
         with self._graph.inserting_before(last):
             x, w, bias = operands(node)
             draft = Draft(layer_of(node), proxy(x), proxy(w), bias and proxy(bias), Tail(value(node).dtype))
-            epilogue.extend(draft, links)
+            epilogue.extend(draft, links, keeps_weights=is_int8)
             if before:
                 before.apply(draft)
             if quantizer:
@@ -92,14 +95,43 @@ class Rewriter:
             erase_unused(call)
             return None
         log.info("%s: fused with %s", node.name, ", ".join(parts) or "nothing; channels-last")
+        self._replace(last, call)
+        return call
+
+    def _replace(self, last: Node, call: Node) -> None:
         added = call
         while added not in self._writes_before:
             self._writes_before[added], added = self._writes_before[last], added.prev
         replace(last, call)
-        return call
 
-    def _backward(self, node: Node) -> Node:
-        (x, w, dy), layer, wanted = operands(node), layer_of(node), list(arguments(node)[-1])
+    def _summed_input_gradient(self, node: Node) -> Node | None:
+        """The input gradient is the forward pass of the transposed layer, which can take a sum."""
+        dx = next((user for user in node.users if user.args[1] == 0), None)
+        link = dx and not compat.inductor_config.emulate_precision_casts and epilogue.sum_after(dx)
+        if not link or self._writes_before[link.result] != self._writes_before[node]:
+            return None
+        if demands.narrows(self._policy) or self._policy.deterministic:
+            log.info("%s: not fused with a sum: the policy's candidates are for a gradient", node.name)
+            return None
+        (x, w, dy), layer = operands(node), layer_of(node)
+        with self._graph.inserting_before(link.result):
+            g = layer.geometry(sizes(proxy(x)))
+            g = g._replace(x_shape=sizes(proxy(dy)), y_shape=g.x_shape, transposed=not g.transposed)
+            tensors: Any = proxy(dy), proxy(w), None, None, None, link.operand and proxy(link.operand)
+            tail = Tail(value(dy).dtype, (("sum", link.number),))
+            call: Any = packed.forward_operator(Convolution(g, True, None), tail, *tensors)
+        log.info("%s: its input gradient is fused with sum", node.name)
+        self._replace(link.result, call.node)
+        return call.node
+
+    def _backward(self, node: Node) -> list[Node]:
+        wanted, calls_made = list(arguments(node)[-1]), []
+        if wanted[0] and (call := self._summed_input_gradient(node)):
+            wanted[0], calls_made = False, [call]
+        return [*calls_made, self._gradients(node, wanted)] if node.users else calls_made
+
+    def _gradients(self, node: Node, wanted: list[bool]) -> Node:
+        (x, w, dy), layer = operands(node), layer_of(node)
         results: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users]
         summed = _bias_gradient(dy) if wanted[1] and not wanted[2] else None
         if summed and self._writes_before[summed] == self._writes_before[node] and not leads_to(summed, node):
