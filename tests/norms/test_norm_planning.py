@@ -17,6 +17,7 @@ from faltung.launch import compiler
 from faltung.launch.kernel import collecting
 from faltung.norms import passes, planning, verification
 from faltung.norms.forms import BackwardForm, Dense, ForwardForm, Sizes
+from faltung.norms.jobs import Job, with_planes_as_channels
 from faltung.norms.tiling import tiling_for
 from faltung.norms.verification import judge, trial_for
 from faltung.policy import policy_from_environment
@@ -104,6 +105,15 @@ def test_the_kernels_compile_for_an_h100():
 def test_right_kernels_pass_their_trial(form, device):
     sizes, described = Sizes(2, 8, 24, 8, across_batch=True), faltung.devices.describe(device)
     assert judge(trial_for(form, sizes, tiling_for(form, sizes, described, False), described)).fault is None
+
+
+@pytest.mark.parametrize("form", [ForwardForm(FIRST, FIRST, F32, F32, F32, F32), forms(FIRST, FIRST)[1]])
+def test_small_planes_are_read_in_vectors_and_pass_their_trial(form, device):
+    described = faltung.devices.describe(device)
+    form, sizes, *_ = with_planes_as_channels(Job(form, Sizes(64, 8, 3, 8, across_batch=True), {}, {}, {}))
+    tiling = tiling_for(form, sizes, described, False)
+    trial = trial_for(form, sizes, tiling, described)
+    assert tiling.mapping.channel_run == 8 and trial.sizes.sharing > 1 and judge(trial).fault is None
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])

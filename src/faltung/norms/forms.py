@@ -8,7 +8,7 @@ import torch
 
 
 class Sizes(NamedTuple):
-    """Instance norm and batch norm have as many groups as channels."""
+    """Instance norm and batch norm have a group for each channel. But see `with_planes_as_channels`."""
 
     batch: int
     channels: int
@@ -28,6 +28,16 @@ class Sizes(NamedTuple):
     @property
     def group_size(self) -> int:
         return self.channels // self.groups
+
+    @property
+    def parameters(self) -> int:
+        """How many weights there are. Batch norm has one for each group."""
+        return self.groups if self.across_batch else self.channels
+
+    @property
+    def sharing(self) -> int:
+        """How many channels have the same weight."""
+        return self.channels // self.parameters
 
     @property
     def statistics(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from faltung.devices import allocator
 from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
-from faltung.problem import Device, Ints, TensorSpec
+from faltung.problem import ALIGNMENT, Device, Ints, TensorSpec
+
+_FEWEST_ROWS, _LARGEST_PLANE, _NARROW_LOAD = 64, 1024, 4  # the last in bytes
 
 
 class Job(NamedTuple):
@@ -105,6 +108,28 @@ def made_channels_last(job: Job) -> Job:
         return job
     form = form._replace(y=_dense(spec)) if isinstance(form, ForwardForm) else form._replace(dx=_dense(spec))
     return job._replace(form=form, results=job.results | {name: spec})
+
+
+def with_planes_as_channels(job: Job) -> Job:
+    """Small channels-first planes, such as 7 x 7, hold no whole vectors. An item of the batch does.
+
+    So batch norm takes its elements for channels, each plane for a group, and the batch for the rows.
+    """
+    (batch, channels, positions, _, across_batch), form = job.sizes, job.form
+    tensors = {name: each for name, each in form._asdict().items() if isinstance(each, Dense)}
+    itemsize = form.x.dtype.itemsize
+    if (
+        not across_batch
+        or any(each.channels_last for each in tensors.values())
+        or not (batch >= _FEWEST_ROWS and 1 < positions <= _LARGEST_PLANE)
+        or math.gcd(positions * itemsize, ALIGNMENT) > _NARROW_LOAD
+        or channels * positions * itemsize % ALIGNMENT
+    ):
+        return job
+    turned: dict[str, Any] = {name: each._replace(channels_last=True) for name, each in tensors.items()}
+    return job._replace(
+        form=form._replace(**turned), sizes=Sizes(1, channels * positions, batch, channels, True)
+    )
 
 
 def runner(job: Job, run_pass: Callable[..., None], device: Device) -> Callable[[Any], tuple[Any, ...]]:

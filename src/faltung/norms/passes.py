@@ -55,6 +55,7 @@ def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: d
         UNROLL=Const(tile.unroll),
         RUN=Const(tile.position_run),
         FOLDED=tile.folded,
+        ACROSS_BATCH=sizes.across_batch,
     )
     options = {"num_warps": WARPS, "maxnreg": tile.registers}
     return Launch(kernel, (tile.programs(sizes),), device, arguments | {"walk": walk}, **options)
@@ -142,8 +143,9 @@ def _merging_sums(form: BackwardForm, sizes: Sizes, tiling: Tiling, device: Devi
     from faltung.kernels.norms.backward import merge_sums
 
     groups, channels = MERGE_TILE // tiling.group_lanes, MERGE_TILE // tiling.channel_lanes
+    sharing = sizes.sharing  # channels with one weight count as further parts of one
     group_programs = ceil_div(sizes.statistics, groups) if averages else 0
-    channel_programs = ceil_div(sizes.channels, channels) if form.dweight or form.dbias else 0
+    channel_programs = ceil_div(sizes.parameters, channels) if form.dweight or form.dbias else 0
     arguments = {
         "partials": _SCRATCH,
         "weight": _vector(form.weight),
@@ -152,9 +154,9 @@ def _merging_sums(form: BackwardForm, sizes: Sizes, tiling: Tiling, device: Devi
         "dbias": _vector(form.dbias),
         "samples": sizes.samples,
         "groups": divisor(sizes.groups),
-        "group_size": sizes.group_size,
-        "parts": divisor(tiling.reducing.parts(sizes)),
-        "rows": sizes.rows,
+        "group_size": sizes.group_size // sharing,
+        "parts": divisor(tiling.reducing.parts(sizes) * sharing),
+        "rows": sizes.rows * sharing,
         "group_programs": group_programs,
         "GROUP_TILE": (Const(groups), Const(tiling.group_lanes)),
         "CHANNEL_TILE": (Const(channels), Const(tiling.channel_lanes)),

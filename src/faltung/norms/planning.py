@@ -18,7 +18,7 @@ from faltung.dtypes import KERNEL_FLOATS
 from faltung.errors import FaltungError
 from faltung.launch.kernel import Compilations, collecting, triton_unavailable
 from faltung.norms import verification
-from faltung.norms.jobs import Job, made_channels_last, runner
+from faltung.norms.jobs import Job, made_channels_last, runner, with_planes_as_channels
 from faltung.norms.passes import pass_of
 from faltung.norms.tiling import tiling_for
 from faltung.policy import Policy
@@ -81,7 +81,7 @@ def _verdict(
 
 def plan_job(job: Job, call: Call, channels_last: bool = False) -> Planned | None:
     """None where the kernels can't serve, or can't yet."""
-    job = made_channels_last(job) if channels_last else job
+    job = with_planes_as_channels(made_channels_last(job) if channels_last else job)
     x, policy = call.arguments.x, state.resolve(None, call.settings)
     device = describe(x.device)
     tiling = tiling_for(job.form, job.sizes, device, policy.batch_invariant)

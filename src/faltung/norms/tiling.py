@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
-from faltung.integers import ceil_div, power_of_two_from
+from faltung.integers import ceil_div, power_of_two_from, round_up
 from faltung.launch.arguments import INT32_MAX
 from faltung.norms.forms import Dense, Form, Sizes
 from faltung.problem import ALIGNMENT, Device
@@ -15,15 +16,17 @@ LOADS_IN_FLIGHT = 4  # for each thread
 # Without an allowance ptxas saves registers by issuing the loads one by one. Transposing, or loading in
 # pieces, takes twice as many.
 REGISTERS = 64
-PROGRAMS_PER_MULTIPROCESSOR = 8
 # A lane's running sum stays short, which keeps it accurate.
 MOST_REDUCING_STEPS = 64
-# Enough to pay for loading the channels' statistics, while the last programs still end together.
-MOST_MAPPING_STEPS = 4
+# Short programs end together. Longer ones pay for an activation, or for loading many channels' statistics.
+MAPPING_STEPS, LONG_MAPPING_STEPS = 1, 4
+_REGISTER_FILE = 2**16
+_FULL_WAVE = 0.7
 INVARIANT_STEPS = 8
 MERGE_TILE, MERGE_LANES = 1024, (8, 128, 1024)
 _THREADS = 32 * WARPS
 _VECTORS_IN_CACHE_LINE = 8
+_MANY_CHANNELS = 4096  # they have few rows, so a whole warp lies along them
 _TRANSPOSING_CHANNELS = 32
 _CHANNELS_FIRST_TILES = (1, 8, 64)
 _MOST_ROWS = INT32_MAX - 2**24  # with room for a part's overhang
@@ -72,7 +75,8 @@ def _tile(tensors: tuple[Dense, ...], loaded: int, sizes: Sizes) -> Tile:
     position_run = math.gcd(sizes.positions, vector) if any_first else 1
     folded = any_first and sizes.rows != sizes.positions
     if any_last:
-        widest = _TRANSPOSING_CHANNELS if any_first else _VECTORS_IN_CACHE_LINE * vector
+        vectors = 32 if sizes.channels >= _MANY_CHANNELS else _VECTORS_IN_CACHE_LINE
+        widest = _TRANSPOSING_CHANNELS if any_first else vectors * vector
         channels = min(widest, power_of_two_from(sizes.channels))
     else:
         # Where rows load in pieces, several channels share the work of finding each.
@@ -83,11 +87,33 @@ def _tile(tensors: tuple[Dense, ...], loaded: int, sizes: Sizes) -> Tile:
     return Tile(channels, elements // channels, unroll, 1, channel_run, position_run, folded, registers)
 
 
-def _shared_out(tile: Tile, sizes: Sizes, device: Device, most_steps: int) -> Tile:
-    """Parts of equal length, and enough of them for every multiprocessor."""
-    wanted = ceil_div(tile.programs(sizes), PROGRAMS_PER_MULTIPROCESSOR * device.multiprocessors)
-    parts = ceil_div(tile.parts(sizes), min(wanted, most_steps))
-    return tile._replace(steps=ceil_div(tile.parts(sizes), parts))
+def _wave(tile: Tile, device: Device) -> int:
+    """How many programs run at once."""
+    return _REGISTER_FILE // (tile.registers * _THREADS) * device.multiprocessors
+
+
+def _in_whole_waves(tile: Tile, sizes: Sizes, device: Device) -> Tile:
+    """A reducing program ends in a slow merge of its lanes, so there are few, and few wait for the last."""
+    steps, wave = tile.parts(sizes), _wave(tile, device)
+    columns = tile.programs(sizes) // steps
+    for waves in itertools.count(ceil_div(columns * ceil_div(steps, MOST_REDUCING_STEPS), wave)):
+        longer = tile._replace(steps=ceil_div(steps, waves * wave // columns))
+        programs = longer.programs(sizes)
+        if longer.steps == 1 or programs >= _FULL_WAVE * round_up(programs, wave):
+            break
+    return longer
+
+
+def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
+    tile = _tile(form.mapped, len(form.mapped) - 1, sizes)
+    is_long = form.activation or (
+        tile.channels > 1 and (len(form.mapped) > 2 or sizes.channels >= _MANY_CHANNELS)
+    )
+    most = min(
+        LONG_MAPPING_STEPS if is_long else MAPPING_STEPS,
+        ceil_div(tile.programs(sizes), 2 * _wave(tile, device)),
+    )
+    return tile._replace(steps=ceil_div(tile.parts(sizes), ceil_div(tile.parts(sizes), most)))
 
 
 def _lanes(terms: int) -> int:
@@ -101,10 +127,10 @@ def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) 
         # Instance norm may come as batch norm, with its batch among the channels. So neither size counts.
         reducing = reducing._replace(steps=INVARIANT_STEPS)
     else:
-        reducing = _shared_out(reducing, sizes, device, MOST_REDUCING_STEPS)
-    mapping = _shared_out(_tile(form.mapped, len(form.mapped) - 1, sizes), sizes, device, MOST_MAPPING_STEPS)
+        reducing = _in_whole_waves(reducing, sizes, device)
+    mapping = _mapping_tile(form, sizes, device)
     parts = reducing.parts(sizes)
-    if sizes.rows > _MOST_ROWS or sizes.samples * sizes.channels * parts > _MOST_PARTIALS:
+    if sizes.rows * sizes.sharing > _MOST_ROWS or sizes.samples * sizes.channels * parts > _MOST_PARTIALS:
         return None
-    channel_lanes = MERGE_LANES[1] if batch_invariant else _lanes(sizes.samples * parts)
+    channel_lanes = MERGE_LANES[1] if batch_invariant else _lanes(sizes.samples * parts * sizes.sharing)
     return Tiling(reducing, mapping, _lanes(sizes.group_size * parts), channel_lanes)

@@ -49,9 +49,8 @@ def trial_for(form: Form, sizes: Sizes, tiling: Tiling, device: Device) -> Trial
     batch = 1 if sizes.across_batch and not (reducing.folded or mapping.folded) else 2
     run = max(tile.position_run for tile in tiles)
     positions = (reducing.part_rows // (batch if sizes.across_batch else 1) // run + 3) * run
-    small = Sizes(
-        batch, channels, positions, channels // (1 if sizes.across_batch else 3), sizes.across_batch
-    )
+    group_size = 1 if sizes.across_batch and sizes.group_size == 1 else 3
+    small = Sizes(batch, channels, positions, channels // group_size, sizes.across_batch)
     return Trial(form, small, tiling._replace(reducing=reducing, mapping=mapping), device)
 
 
@@ -74,23 +73,23 @@ def random_operands(form: Form, sizes: Sizes) -> Operands:
     trend = torch.linspace(-1, 1, sizes.positions, dtype=torch.float32, device="cpu")
     x = normal(shape) + normal((*shape[:2], 1)) + trend
     operands = {"x": _dense(x, form.x), "eps": _EPS}
-    operands |= {name: vector(sizes.channels, getattr(form, name)) for name in ("weight", "bias")}
+    operands |= {name: vector(sizes.parameters, getattr(form, name)) for name in ("weight", "bias")}
     if isinstance(form, ForwardForm):
         return operands | {
             "y": _dense(x * torch.nan, form.y),
             **{
                 name: vector(sizes.statistics, form.saved, torch.nan) for name in ("saved_mean", "saved_rstd")
             },
-            "running_mean": vector(sizes.channels, form.running),
-            "running_var": vector(sizes.channels, form.running, 0.5),
+            "running_mean": vector(sizes.parameters, form.running),
+            "running_var": vector(sizes.parameters, form.running, 0.5),
             "momentum": _MOMENTUM,
         }
     operands |= {
         "mean": vector(sizes.statistics, form.statistics),
         "spread": vector(sizes.statistics, form.statistics, 0.5),
         "dx": form.dx and _dense(x * torch.nan, form.dx),
-        "dweight": vector(sizes.channels, form.dweight, torch.nan),
-        "dbias": vector(sizes.channels, form.dbias, torch.nan),
+        "dweight": vector(sizes.parameters, form.dweight, torch.nan),
+        "dbias": vector(sizes.parameters, form.dbias, torch.nan),
     }
     dy = normal(shape) + x / 2 + 1
     if form.activation:  # at its kink, float32 and float64 may take different sides
@@ -103,8 +102,10 @@ def _float64(sizes: Sizes, operands: Operands, name: str, absent: float = 0.0) -
     """Tensors become (batch, groups, channels of a group, positions)."""
     if (values := operands[name]) is None:
         return absent
-    shape = (sizes.groups, 1, 1) if name in ("mean", "spread") else (sizes.groups, sizes.group_size, 1)
-    return values.double().unflatten(1, shape[:2]) if values.dim() == 3 else values.double().view(-1, *shape)
+    if values.dim() == 3:
+        return values.double().unflatten(1, (sizes.groups, -1))
+    is_by_group = sizes.across_batch or name in ("mean", "spread")
+    return values.double().view(-1, sizes.groups, 1 if is_by_group else sizes.group_size, 1)
 
 
 def _normalized(form: BackwardForm, sizes: Sizes, operands: Operands) -> tuple[Tensor, Tensor]:
@@ -128,12 +129,14 @@ def _exact(form: Form, sizes: Sizes, operands: Operands) -> Operands:
         scaled = dy * operand("weight", 1.0)
         through_statistics = scaled.mean(axes, True) + normalized * (scaled * normalized).mean(axes, True)
         dx = rstd * (scaled - through_statistics if form.training else scaled)
-        return {"dx": dx, "dweight": (dy * normalized).sum((0, 3)), "dbias": dy.sum((0, 3))}
+        summed = axes if sizes.across_batch else (0, 3)
+        return {"dx": dx, "dweight": (dy * normalized).sum(summed), "dbias": dy.sum(summed)}
     mean, variance = running_mean, running_var = operand("running_mean"), operand("running_var")
     if form.training:
         variance, mean = torch.var_mean(x, axes, correction=0, keepdim=True)
         running_mean += operands["momentum"] * (mean - running_mean)
-        running_var += operands["momentum"] * (variance * sizes.rows / max(sizes.rows - 1, 1) - running_var)
+        count = sizes.rows * sizes.group_size
+        running_var += operands["momentum"] * (variance * count / max(count - 1, 1) - running_var)
     rstd = (variance + operands["eps"]).rsqrt()
     y = _affine((x - mean) * rstd, sizes, operands)
     return {

@@ -7,13 +7,13 @@ from faltung.kernels.norms.tiles import load_float
 
 
 @triton.jit
-def load_affine(rstd, weight, bias, channel, mask):
+def load_affine(rstd, weight, bias, index, mask):
     """The scale and the shift that follow the subtraction of the mean."""
     scale, shift = rstd, tl.zeros_like(rstd)
     if weight is not None:
-        scale = rstd * load_float(weight, channel, mask)
+        scale = rstd * load_float(weight, index, mask)
     if bias is not None:
-        shift = load_float(bias, channel, mask)
+        shift = load_float(bias, index, mask)
     return scale, shift
 
 

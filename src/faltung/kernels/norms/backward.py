@@ -12,6 +12,7 @@ from faltung.kernels.norms.tiles import (
     load_step,
     locate,
     locate_backwards,
+    parameter_of,
     partial_of,
     rows_of,
     statistic_of,
@@ -51,7 +52,7 @@ def partial_sums(
     statistic, _ = statistic_of(sample, channel, walk)
     center = load_float(mean, statistic, exists)
     rstd = _load_rstd(spread, statistic, exists, eps)
-    scale, shift = load_affine(rstd, weight, bias, channel, exists)
+    scale, shift = load_affine(rstd, weight, bias, parameter_of(channel, statistic, walk), exists)
     sums = tl.zeros((walk.CHANNELS, walk.ROWS), tl.float32)
     products = tl.zeros((walk.CHANNELS, walk.ROWS), tl.float32)
     for first in range(start, end, walk.UNROLL * walk.ROWS):
@@ -162,7 +163,7 @@ def input_gradient(
     exists = channel < walk.channels
     statistic, _ = statistic_of(sample, channel, walk)
     rstd = _load_rstd(spread, statistic, exists, eps)
-    scale, shift = load_affine(rstd, weight, bias, channel, exists)
+    scale, shift = load_affine(rstd, weight, bias, parameter_of(channel, statistic, walk), exists)
     if averages is not None:
         center = load_float(mean, statistic, exists)
         offset = load_float(averages, 2 * statistic, exists) * rstd

@@ -9,6 +9,7 @@ from faltung.kernels.norms.tiles import (
     load_step,
     locate,
     locate_backwards,
+    parameter_of,
     partial_of,
     rows_of,
     statistic_of,
@@ -116,15 +117,16 @@ def normalize(
     statistic, leads = statistic_of(sample, channel, walk)
     center, spread = load_float(mean, statistic, exists), load_float(variance, statistic, exists)
     rstd = tl.rsqrt(spread + eps)
-    scale, shift = load_affine(rstd, weight, bias, channel, exists)
+    scale, shift = load_affine(rstd, weight, bias, parameter_of(channel, statistic, walk), exists)
     if part == 0:
         if saved_mean is not None:
             store_float(saved_mean, statistic, center, exists & leads)
             store_float(saved_rstd, statistic, rstd, exists & leads)
         if running_mean is not None:
-            unbiased = spread * (walk.rows.to(tl.float32) / (walk.rows - 1).to(tl.float32))
-            _blend(running_mean, channel, center, momentum, exists)
-            _blend(running_var, channel, unbiased, momentum, exists)
+            count = walk.rows * walk.group_size[0]
+            unbiased = spread * (count.to(tl.float32) / (count - 1).to(tl.float32))
+            _blend(running_mean, statistic, center, momentum, exists & leads)
+            _blend(running_var, statistic, unbiased, momentum, exists & leads)
     for first in range(start, end, walk.UNROLL * walk.ROWS):
         tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):

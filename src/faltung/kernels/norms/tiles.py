@@ -32,6 +32,7 @@ class Walk(NamedTuple):
     UNROLL: Any
     RUN: Any
     FOLDED: Any  # a row stands for a sample and a position
+    ACROSS_BATCH: Any
 
 
 @triton.jit
@@ -56,6 +57,12 @@ def statistic_of(sample, channel, walk):
     """Where the channels' statistics lie, and whether each channel is the first of its group."""
     group, member = divide(channel, walk.group_size)
     return sample * walk.groups + group, member == 0
+
+
+@triton.jit
+def parameter_of(channel, statistic, walk):
+    """Where the channels' weights, biases and running statistics lie."""
+    return statistic if walk.ACROSS_BATCH else channel
 
 
 @triton.jit
