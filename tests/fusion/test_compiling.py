@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -123,6 +122,7 @@ def test_both_caches_hit_and_never_for_another_policy(device, tmp_path, monkeypa
     assert hits == [(0, 0), (1, 1), (0, 0)]
 
 
+@pytest.mark.host
 def test_what_the_limit_refuses_stays_unfused(graphs, said):
     """On a CPU this candidate needs scratch memory for the epilogue, and none without it."""
     x, w = maker("cpu", torch.float32)(2, 4, 6, 6), maker("cpu", torch.float32)(4, 4, 1, 1)
@@ -140,6 +140,7 @@ def test_demands_hold_for_fused_calls(fields, tensors, graphs, said):
     assert "workspace_limit" not in fields or row.workspace <= 2**20
 
 
+@pytest.mark.host
 def test_a_gradient_that_cant_be_channels_last_keeps_the_forward_graph_too(graphs, said):
     """On a CPU, PyTorch's kernel is refused this weight gradient when it is channels-last."""
     new = maker("cpu", torch.float32, grad=True)
@@ -201,7 +202,7 @@ def test_exports_and_aotinductor_get_no_operator_of_faltungs(tensors, monkeypatc
 @pytest.mark.slow
 def test_enable_imports_no_compiler():
     script = "import sys, faltung; faltung.enable(fuse=True); print(*sys.modules)"
-    environment = os.environ | {"PYTHONPATH": str(Path(faltung.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
     assert "faltung.hooks.fusing" in modules and not {"torch._inductor", "faltung.fusion"} & set(modules)
 

@@ -144,3 +144,16 @@ def test_inductors_own_code_trains_at_changing_sizes(device, said):
         for length in (7, 12):
             check(network, *network_tensors(new, length), compiled=compiled)
     assert sum(line.startswith("fused") for line in said()) == 6
+
+
+@pytest.mark.slow
+def test_inductor_lowers_a_copy_whose_strides_are_products_of_symbols(device, said):
+    new = maker(device)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        check(
+            F.conv2d,
+            new(2, 4, 9, 11),
+            new(6, 4, 3, 3),
+            compiled=torch.compile(lambda x, w: F.conv2d(x, w), dynamic=True),
+        )
+    assert said() == ["fused with nothing; channels-last"]

@@ -4,6 +4,7 @@ Inductor lays out a graph's outputs, and decides what it may overwrite in place,
 So those are worked out again for all that follows a rewritten call.
 """
 
+import functools
 import itertools
 import operator
 import re
@@ -38,6 +39,15 @@ _READS_STRIDES = re.compile(
     r"as_strided|stride\b|resize|storage|\.set_?\.|view_as_|view\.dtype|alias\w|contiguous"
 )
 _TAKE_ANY_STRIDES = ("aten", "prims", "quantized_decomposed")
+
+
+@functools.cache
+def allow_symbolic_strides() -> None:
+    """Before torch 2.14, Inductor can't sort strides such as `4` and `4 * h * w`. Their present values do."""
+    lower = compat.lowerings[compat.force_stride_order]
+    compat.lowerings[compat.force_stride_order] = lambda tensor, strides: lower(
+        tensor, compat.inductor_state.graph.sizevars.size_hints(strides)
+    )
 
 
 def _needs_its_strides(node: Any) -> bool:

@@ -144,6 +144,8 @@ class _Pass(compat.CustomGraphPass):
 def options(policy: Policy, option: Callable[[str], Any]) -> dict[str, Any]:
     """The options that add the passes to one compilation, given a way to read the user's."""
     fusion = Fusion(policy)
+    if torch.__version__ < "2.14":
+        layout.allow_symbolic_strides()
 
     def after(theirs: Any, step: Callable[[Graph], None]) -> Any:
         if not _TAKES_LISTS:

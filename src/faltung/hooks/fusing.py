@@ -20,7 +20,14 @@ _PRIVATE_NAMES = (
         "TracingContext",
     ),
     *("find_schema", "force_stride_order", "install_guard", "layout_constraint"),
-    *("is_transformed", "python_dispatcher", "topological_sort", "unchecked_index"),
+    *(
+        "inductor_state",
+        "is_transformed",
+        "lowerings",
+        "python_dispatcher",
+        "topological_sort",
+        "unchecked_index",
+    ),
 )
 # What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
 # policy, and graphs get no guard before then.
