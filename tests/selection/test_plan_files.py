@@ -69,6 +69,33 @@ def test_the_file_is_read_once_at_enable(tuned):
     assert_served(torch.randn(2, 4, 8, 8))
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "words"),
+    [
+        (torch.ones(2, 4, 6, 6).double(), W.double(), "dtype float32 (here float64)"),
+        (torch.ones(2, 6, 6, 4).movedim(3, 1), W, "input layout channels-first (here channels-last)"),
+        (torch.ones(8, 4, 6, 6), W, "sizes that differ by a factor of 4 (a choice reaches 3)"),
+        (torch.ones(2, 4, 6, 6), W[:2], "weight 4x4x3x3 (here 2x4x3x3)"),
+    ],
+)
+@pytest.mark.parametrize("place", ["the plan file", "this machine's store"])
+def test_a_miss_names_the_nearest_entry_and_how_it_differs(tuned, tmp_path, place, x, w, words):
+    path = tuned(
+        lambda: [
+            F.conv2d(torch.ones(2, 4, 6, 6), W[:, :, :1, :1], stride=2),
+            F.conv2d(torch.ones(2, 4, 6, 6), W),
+        ]
+    )
+    faltung.enable(
+        search="stored", **({"plans": path} if "plan" in place else {"cache_dir": tmp_path / "theirs"})
+    )
+    with pytest.raises(faltung.NoCandidateError) as raised:
+        F.conv2d(x, w)
+    assert f"entry in {place} is x 2x4x6x6 w 4x4x3x3 float32 channels-first, which has {words}" in str(
+        raised.value
+    )
+
+
 def test_an_empty_choice_is_a_damaged_file(tuned):
     path = tuned(lambda: F.conv2d(torch.randn(2, 4, 6, 6), W))
     data = json.loads(path.read_text())

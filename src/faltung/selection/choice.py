@@ -12,6 +12,7 @@ from faltung.problem import Problem
 from faltung.recording import NEVER
 from faltung.selection.listing import Listing
 from faltung.selection.report import explanation
+from faltung.selection.store import plan_files
 from faltung.selection.store.records import Entry, Record
 
 
@@ -37,4 +38,5 @@ def nothing_serves(listing: Listing, record: Record) -> NoCandidateError:
     hint = ""
     if listing.policy.search == "stored":
         hint = "\nsearch='stored' takes only stored choices: run `faltung tune` first, or pass a plan file"
+        hint += f"\n{plan_files.explain_miss(record.problem, listing.policy)}"
     return NoCandidateError(f"{explanation(listing, record)}{hint}")

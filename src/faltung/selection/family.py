@@ -169,6 +169,8 @@ class Family:
         return self._anchor_for(problem)
 
     def _decided(self, search: Search | FixedSearch, choice: Choice) -> Choice:
+        if choice.source != "plan file":
+            plan_files.report_miss(search.problem, self._policy)
         if log.isEnabledFor(logging.INFO):
             table = explanation(search.listing, search.evidence.record, choice.candidate.id, choice.source)
             log.info("%s, workspace %s", table.title, format_bytes(choice.candidate.workspace))

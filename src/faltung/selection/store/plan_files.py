@@ -22,7 +22,7 @@ from faltung.problem import Device, Problem
 from faltung.selection import ranking, shapes
 from faltung.selection.failures import log
 from faltung.selection.listing import Listing
-from faltung.selection.store import folder
+from faltung.selection.store import folder, misses
 from faltung.selection.store.encoding import FORMAT, MALFORMED, decode_record, digest, encode_record, typed
 from faltung.selection.store.environment import (
     SOURCE,
@@ -78,6 +78,7 @@ class Pin(NamedTuple):
 
 
 _opened: dict[str, list[StoredPlan]] = {}
+_missed: set[str] = set()
 
 
 def list_plans(policy: Policy) -> list[StoredPlan]:
@@ -177,6 +178,7 @@ def open_file(policy: Policy) -> bool:
 
 def reset() -> None:
     _opened.clear()
+    _missed.clear()
     _pins.cache_clear()
 
 
@@ -195,6 +197,25 @@ def pinned(problem: Problem, policy: Policy, *, nearby: bool = False, any_batch:
         if pin := next((pin for pin in nearest if shapes.canonical(pin.problem) == exact), None):
             return pin
     return nearest[0] if nearby and least <= shapes.NEARBY else None
+
+
+def explain_miss(problem: Problem, policy: Policy) -> str:
+    """The nearest entry of the policy's plan file or, without one, of its store, and how it differs."""
+    if policy.plans:
+        known = [plan.problem for plan in _opened.get(str(policy.plans), ())]
+        return misses.nearest_entry(problem, known, "the plan file")
+    here = environment_of(problem.device)
+    known = [record.problem for record in Store(policy).records() if record.environment == here]
+    return misses.nearest_entry(problem, known, "this machine's store")
+
+
+def report_miss(problem: Problem, policy: Policy) -> None:
+    """Only a file's first, as one that was made for another layout misses every layer."""
+    if policy.plans and str(policy.plans) not in _missed:
+        _missed.add(str(policy.plans))
+        log.warning(
+            "the plan file doesn't serve %s: %s", describe_pass(problem), explain_miss(problem, policy)
+        )
 
 
 def report_unused(candidate_id: str, problem: Problem, reason: str) -> None:
