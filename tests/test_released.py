@@ -14,6 +14,7 @@ import faltung
 from faltung import aliases, selection
 from faltung.devices import describe
 from faltung.selection.store import environment
+from faltung.workloads import load, to_csv
 
 pytestmark = pytest.mark.host
 
@@ -44,6 +45,17 @@ def test_every_module_keeps_its_path():
     from faltung.selection.store import Store  # a package has taken this module's path
 
     assert Store is selection.store.folder.Store
+
+
+def test_a_record_opens_whole_and_is_written_as_it_was():
+    layers = load(str(RELEASE / "layers.csv"))
+    assert [(layer.count, layer.describe()) for layer in layers] == [
+        (1, "2x3x12x12 -> 8, kernel 3x3, stride 2x2, padding 1x1, bias"),
+        (1, "2x8x6x6 -> 8, kernel 3x3, padding 2x2, dilation 2x2, groups 4"),
+        (1, "2x8x6x6 -> 4, kernel 3x3, stride 2x2, padding 1x1, transposed, output padding 1x1, bias"),
+        (3, "2x4x144 -> 2, kernel 5"),
+    ]
+    assert to_csv(layers) == (RELEASE / "layers.csv").read_text()
 
 
 def test_pickles_open():

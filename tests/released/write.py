@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -45,6 +46,25 @@ program = torch.export.export(Block(), (torch.ones(1, 2, 4, 4), torch.ones(2, 2,
 for node in program.graph.nodes:
     node.meta.pop("stack_trace", None)
 torch.export.save(program, folder / "block.pt2")
+
+JOB = """
+import torch
+from torch import nn
+
+model = nn.Sequential(
+    nn.Conv2d(3, 8, 3, 2, 1),
+    nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=4, bias=False),
+    nn.ConvTranspose2d(8, 4, 3, 2, 1, 1),
+)
+for _ in range(2):
+    y = model(torch.ones(2, 3, 12, 12))
+    for _ in range(3):
+        torch.conv1d(y.flatten(2), torch.ones(2, 4, 5))
+    y.square().sum().backward()
+"""
+job = Path(tempfile.mkdtemp(), "job.py")
+job.write_text(JOB)
+subprocess.run([sys.executable, "-m", "faltung", "run", "--record", folder / "layers.csv", job], check=True)
 
 sys.argv[1:] = ["tune", "mb2ic4oc4ih8kh3ph1", "--allow", "gemm", "--export", str(folder / "plans.json")]
 main()

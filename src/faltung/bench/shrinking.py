@@ -4,7 +4,6 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from faltung.workloads import Layer
 
@@ -34,15 +33,15 @@ def _halved(layer: Layer) -> Layer | None:
             least = (kernel - 1) * (layer.stride[axis] + layer.dilation[axis]) + 1 - padding
         size = max(layer.size[axis] // 2, least, 4)
         if size < layer.size[axis]:
-            return replace(layer, size=(*layer.size[:axis], size, *layer.size[axis + 1 :]))
+            return layer.resized(layer.batch, (*layer.size[:axis], size, *layer.size[axis + 1 :]))
     return None
 
 
 def _shrunk_model(layers: list[Layer], work: float) -> list[Layer]:
     batch = min(LARGEST_BATCH, max(layer.batch for layer in layers))
-    while batch > 1 and sum(_work(replace(layer, batch=batch)) for layer in layers) > work:
+    while batch > 1 and sum(_work(layer.resized(batch, layer.size)) for layer in layers) > work:
         batch //= 2
-    small = [replace(layer, batch=min(batch, layer.batch)) for layer in layers]
+    small = [layer.resized(min(batch, layer.batch), layer.size) for layer in layers]
     costliest_first = [(-_work(layer), index) for index, layer in enumerate(small)]
     heapq.heapify(costliest_first)
     total = sum(map(_work, small))

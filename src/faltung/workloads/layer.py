@@ -42,6 +42,17 @@ def same_padding(size: int, kernel: int, stride: int, dilation: int) -> int:
     return max((size - 1) // stride * stride + extent(kernel, dilation) - size, 0)
 
 
+def plainest_padding(
+    before: int, after: int, stride: int, dilation: int, transposed: bool
+) -> tuple[tuple[int, int], int]:
+    """The most usual padding and output padding that give the same sizes as the least padding does."""
+    if transposed and 0 <= before - after < max(stride, dilation):
+        return (before, before), before - after
+    if not transposed:
+        after = next((side for side in (before, 0) if 0 <= side - after < stride), after)
+    return (before, after), 0
+
+
 @dataclass(frozen=True)
 class Layer:
     """The fields are the CSV's columns, in order. An impossible layer raises ValueError."""
@@ -142,6 +153,9 @@ class Layer:
     def geometry(self) -> "Layer":
         """Equal for layers that differ only in their names and counts."""
         return replace(self, model="", name="", count=1)
+
+    def resized(self, batch: int, size: Ints) -> "Layer":
+        return replace(self, batch=batch, size=size)
 
     def describe(self) -> str:
         """Such as `128x3x224x224 -> 64, kernel 7x7, stride 2x2, padding 3x3`."""

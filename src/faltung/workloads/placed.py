@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from faltung.problem import Ints, TensorSpec
 from faltung.workloads.layer import Layer, sizes_text
+from faltung.workloads.layouts import resized_strides
 
 
 class Placement(NamedTuple):
@@ -46,12 +47,4 @@ def _layout(spec: TensorSpec) -> str:
 
 
 def refitted(spec: TensorSpec, shape: Ints, dtype: torch.dtype) -> TensorSpec:
-    """The same layout for another shape: the same strides if they still fit, or else the same order."""
-    batch_is_outermost = spec.strides[0] >= replace(spec, shape=(1, *spec.shape[1:])).span
-    if shape == spec.shape or (shape[1:] == spec.shape[1:] and batch_is_outermost):
-        return replace(spec, shape=shape, dtype=dtype)
-    strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (spec.strides[axis], spec.shape[axis], -axis)):
-        strides[axis] = step
-        step *= shape[axis]
-    return TensorSpec(shape, tuple(strides), dtype)
+    return TensorSpec(shape, resized_strides(spec.shape, spec.strides, shape), dtype, spec.aligned)

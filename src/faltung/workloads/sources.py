@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from faltung.workloads import benchdnn, miopen, table
+from faltung.workloads import benchdnn, miopen, onednn, table
 from faltung.workloads.layer import Ints, Layer
 from faltung.workloads.onnx_model import read_onnx
 from faltung.workloads.text import WorkloadError, located, read_text
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from faltung.workloads.placed import Placement
 
 _ONNX_START = b"\x08"  # the tag of a model's first field, ir_version
-_KINDS = "a CSV table, benchdnn descriptors, MIOpenDriver commands or an ONNX model"
+_KINDS = "a CSV table, benchdnn descriptors, a oneDNN log, MIOpenDriver commands or an ONNX model"
 
 
 @functools.cache
@@ -42,6 +42,8 @@ def _read(
     text = read_text(stream, source)
     if not text.strip():
         raise ValueError("it is empty")
+    if onednn.is_log(text):
+        return onednn.read_log(text, source, model)
     if miopen.has_commands(text):
         return miopen.read_commands(text, source, model)
     if table.find_header(text):

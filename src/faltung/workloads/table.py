@@ -12,6 +12,14 @@ from fractions import Fraction
 from typing import Any
 
 from faltung.workloads.layer import Ints, Layer, Pairs, extent, padding_text, same_padding, sizes_text
+from faltung.workloads.layouts import FIRST, LAST, Layout
+from faltung.workloads.recorded_layer import (
+    DTYPE_NAMES,
+    LAYOUT_COLUMNS,
+    PASS_NAMES,
+    RECORD_COLUMNS,
+    RecordedLayer,
+)
 from faltung.workloads.text import WorkloadError, lines_of, located, printable, quoted, whole_number
 
 COLUMNS = tuple(field.name for field in fields(Layer))
@@ -20,12 +28,14 @@ _DEFAULTS = {
     **dict.fromkeys(("count", "batch", "stride", "dilation", "groups"), "1"),
     **dict.fromkeys(("padding", "transposed", "output_padding", "bias"), "0"),
 }
-_SPELLINGS = {column.replace("_", ""): column for column in COLUMNS} | {
+_SPELLINGS = {column.replace("_", ""): column for column in COLUMNS + RECORD_COLUMNS} | {
     "batchsize": "batch",
     "inputsize": "size",
     "kernelsize": "kernel",
 }
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_DTYPES = DTYPE_NAMES | {"half": "float16", "float": "float32", "double": "float64"}
+_ORDERS = {"channelsfirst": FIRST, "nchw": FIRST, "channelslast": LAST, "nhwc": LAST}
 _HEADER_LINES = 100
 # A spreadsheet would run such a cell, unless an apostrophe comes first.
 _FORMULA = re.compile(r"'*[=+\-@]")
@@ -125,6 +135,41 @@ def _padding(text: str, values: dict[str, Any]) -> Pairs:
         raise ValueError(f"padding must be like 1, 1x1, 3:2x3:2, same or valid, not {quoted(text)}") from None
 
 
+def _truth(text: str, column: str) -> bool:
+    if (value := _TRUTH.get(re.sub(r"[.,]0+$", "", text.lower()))) is None:
+        raise ValueError(f"{column} must be 0 or 1, not {quoted(text)}")
+    return value
+
+
+def _dtype(text: str, column: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    if (name := _DTYPES.get(name, name)) not in _DTYPES.values():
+        raise ValueError(f"{column} must be one of {', '.join(DTYPE_NAMES.values())}, not {quoted(text)}")
+    return name
+
+
+def _passes(text: str, column: str) -> tuple[str, ...]:
+    names = set(re.findall(r"\w+", text.lower()))
+    if not names or not names.issubset(PASS_NAMES):
+        raise ValueError(f"{column} must be some of {' '.join(PASS_NAMES)}, not {quoted(text)}")
+    return tuple(name for name in PASS_NAMES if name in names)
+
+
+def _layout(text: str, column: str) -> Layout:
+    order = text.lower().removesuffix("unaligned").strip()
+    try:
+        return Layout(_ORDERS.get(_squeezed(order)) or parse_sizes(order, column), order == text.lower())
+    except ValueError:
+        raise ValueError(
+            f"{column} must be {FIRST}, {LAST} or strides such as 800x100x10x1, not {quoted(text)}"
+        ) from None
+
+
+_RECORD_READERS = {"dtype": _dtype, "tf32": _truth, "passes": _passes} | dict.fromkeys(
+    LAYOUT_COLUMNS, _layout
+)
+
+
 def _layer(cells: dict[str, str]) -> Layer:
     if empty := [column for column in REQUIRED if column not in cells]:
         raise ValueError(f"no value for {', '.join(empty)}")
@@ -132,13 +177,15 @@ def _layer(cells: dict[str, str]) -> Layer:
     for column in ("count", "batch", "in_channels", "out_channels", "groups"):
         values[column] = _scalar(cells[column], column)
     for column in ("transposed", "bias"):
-        values[column] = _TRUTH.get(re.sub(r"[.,]0+$", "", cells[column].lower()))
-        if values[column] is None:
-            raise ValueError(f"{column} must be 0 or 1, not {quoted(cells[column])}")
+        values[column] = _truth(cells[column], column)
     values["size"] = parse_sizes(cells["size"], "size")
     for column in ("kernel", "stride", "dilation", "output_padding"):
         values[column] = parse_sizes(cells[column], column, len(values["size"]))
-    return Layer(**values, padding=_padding(cells["padding"], values))
+    values["padding"] = _padding(cells["padding"], values)
+    recorded: dict[str, Any] = {
+        column: read(cells[column], column) for column, read in _RECORD_READERS.items() if column in cells
+    }
+    return RecordedLayer(**values, **recorded) if recorded else Layer(**values)
 
 
 def _cells(row: list[str], columns: list[str | None], needed: int) -> dict[str, str]:
@@ -176,7 +223,7 @@ def read_csv(text: str, source: str, model: str) -> list[Layer]:
     with located(source, header.line):
         _, titles = next(rows)
         columns = _columns(titles, source)
-    needed = max(index for index, column in enumerate(columns) if column) + 1
+    needed = max(index for index, column in enumerate(columns) if column in COLUMNS) + 1
     layers: list[Layer] = []
     for line, row in rows:
         comment = bool(row) and row[0].startswith(("#", "```")) and len(row) < len(columns)
@@ -188,9 +235,13 @@ def read_csv(text: str, source: str, model: str) -> list[Layer]:
 
 
 def _cell(layer: Layer, column: str) -> str:
-    value = getattr(layer, column)
+    value: Any = getattr(layer, column, None)
+    if value is None:
+        return ""
     if column == "padding":
         value = padding_text(value)
+    if column == "passes":
+        value = " ".join(value)
     text = (
         sizes_text(value)
         if isinstance(value, tuple)
@@ -200,8 +251,9 @@ def _cell(layer: Layer, column: str) -> str:
 
 
 def to_csv(layers: Iterable[Layer]) -> str:
-    output = io.StringIO()
+    layers, output = list(layers), io.StringIO()
+    columns = COLUMNS + RECORD_COLUMNS * any(isinstance(layer, RecordedLayer) for layer in layers)
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(COLUMNS)
-    writer.writerows([_cell(layer, column) for column in COLUMNS] for layer in layers)
+    writer.writerow(columns)
+    writer.writerows([_cell(layer, column) for column in columns] for layer in layers)
     return output.getvalue()

@@ -8,8 +8,8 @@ from typing import IO
 
 TEXT_LIMIT = 32 << 20
 FORMATS = (
-    "Faltung reads ONNX models, and UTF-8 text with a CSV table, benchdnn descriptors or MIOpenDriver"
-    " commands. For a PyTorch model, give package.module:factory or use `faltung run --record`"
+    "Faltung reads ONNX models, and UTF-8 text with a CSV table, benchdnn descriptors, a oneDNN log or"
+    " MIOpenDriver commands. For a PyTorch model, give package.module:factory or use `faltung run --record`"
 )
 _LINE_END = re.compile(r"\r\n?|\n")
 
