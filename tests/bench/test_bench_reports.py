@@ -5,9 +5,10 @@ import pytest
 from typer.testing import CliRunner
 
 from faltung import selection
-from faltung.bench import plots, results, shrinking
+from faltung.bench import noise, plots, results, shrinking
 from faltung.bench.report import render
 from faltung.cli.app import app
+from faltung.cli.bench_tables import print_report
 from faltung.workloads import load
 
 pytestmark = pytest.mark.host
@@ -60,6 +61,36 @@ def test_totals_are_weighted_and_the_mean_is_geometric():
 )
 def test_slower_means_beyond_both_margins(us, theirs, slower):
     assert results.is_slower(row("a", "x", 1, us, theirs), "PyTorch") is slower
+
+
+def test_the_interval_is_mann_whitneys():
+    """For ten samples a side, tables give a critical value of 16 at 99%. The approximation gives 15."""
+    theirs, ours = [2.0**i for i in range(10)], [3.0**-i for i in range(10)]
+    ratios = sorted(a / b for a in theirs for b in ours)
+    assert noise.ratio_interval(theirs, ours) == (ratios[15], ratios[-16])
+    assert noise.ratio_interval(theirs[:4], ours[:4]) == (1, pytest.approx(8 * 27))
+
+
+def test_a_busy_machine_gets_no_confident_headline(capsys):
+    def sampled(name, theirs, ours):
+        interval = results.interval_of((min(theirs), theirs), (min(ours), ours))
+        return row("m", name, 1, min(ours), min(theirs)) | {"intervals": {"PyTorch": interval}}
+
+    clear = sampled("clear", [30, 31, 32, 33], [10, 11, 11, 12])
+    assert not results.summarise([clear], "PyTorch")["within_noise"] and not results.doubts([clear])
+    rows = [
+        sampled("a", [1, 90, 200, 300], [15, 80, 210, 290]),
+        sampled("b", [110, 120, 130, 400], [10, 100, 125, 500]),
+    ]
+    report = results.make_report(SETUP, [], [*rows, clear])
+    assert report["summaries"]["PyTorch"]["within_noise"]
+    assert ["seems busy" in report["notices"][0], "1 of 3 passes" in report["notices"][1]] == [True, True]
+    print_report(report)
+    text = capsys.readouterr().out
+    assert "~0.07×" in text and "~11.00×" in text and " 3.00×" in text and ": within the noise" in text
+    assert "1 of 3 passes, 1 of them within the noise" in text
+    assert text.count("2.0 µs") == 2  # the floors that lie below their times
+    assert "<b>Within the noise</b>" in render(report)
 
 
 def test_a_journal_survives_a_killed_writer(tmp_path):

@@ -18,7 +18,7 @@ def test_a_race_checks_the_gradient(case, device, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["max", "avg"])
 def test_adaptive_cases_run_on_the_kernels(kind, device, kernels, monkeypatch):
-    monkeypatch.setattr(pooling, "time_interleaved", lambda functions, device: [1.0, 2.0])
+    monkeypatch.setattr(pooling, "sample_interleaved", lambda functions, device: [(1.0, [1.0]), (2.0, [2.0])])
     row = pooling.race_case(
         pooling.Case(kind, (1, 2, 7, 7), output=3), torch.float32, False, torch.device(device)
     )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from faltung.devices import cudnn_version, describe
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep
 from faltung.workloads import Layer
+from faltung.workloads.recorded_layer import RecordedLayer
 
 _DEFAULTS = Policy(deterministic=False, tf32=False)
 _PLUMBING = ("cache_dir", "tune_budget", "tf32")
@@ -28,6 +29,10 @@ def machine(device: torch.device | str) -> dict[str, Any]:
         versions["cuDNN"] = str(cudnn_version())
     name = found.name if found.is_gpu else f"CPU ({found.name}, threads: {torch.get_num_threads()})"
     return {"device": name, "versions": versions}
+
+
+def _dtype_name(dtype: torch.dtype, tf32: bool) -> str:
+    return str(dtype).removeprefix("torch.") + " with TF32" * tf32
 
 
 def _demands(policy: Policy) -> dict[str, Any]:
@@ -60,13 +65,13 @@ class Contest:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.") + " with TF32" * self.tf32
+        return _dtype_name(self.dtype, self.tf32)
 
     def problem(self, layer: Layer, layer_pass: Pass) -> Problem:
         problem = problems_of(layer, self.dtype, self.layout, self.device, self.policy)[layer_pass]
         if self.post_ops:
             steps = (SumStep(problem.result), ActivationStep("relu"))
-            return replace(problem, epilogue=Epilogue(bias=self.dtype, steps=steps))
+            return replace(problem, epilogue=Epilogue(bias=problem.dtype, steps=steps))
         if self.is_int8:
             problem = problem.with_specs(
                 {"x" if layer.transposed else "y": replace(problem.result, dtype=torch.int8)}
@@ -112,8 +117,14 @@ def unfinished(jobs: Iterable[Job], journal: Journal) -> list[Job]:
     return list({job.key: job for job in jobs if not is_settled(journal.records.get(job.key))}.values())
 
 
-def report_of(jobs: Sequence[Job], journal: Journal, ceilings: Ceilings, notices: list[str]) -> Report:
-    """For the jobs of one contest."""
+def report_of(
+    jobs: Sequence[Job],
+    journal: Journal,
+    ceilings: Ceilings,
+    notices: list[str],
+    ceilings_of: Callable[[Layer], Ceilings] | None = None,
+) -> Report:
+    """For the jobs of one contest. `ceilings_of` is for layers that have dtypes of their own."""
     rows: list[Row] = []
     for key, _, layer, layer_pass in jobs:
         row = {
@@ -125,6 +136,14 @@ def report_of(jobs: Sequence[Job], journal: Journal, ceilings: Ceilings, notices
         } | journal.records.get(key, {"failure": "the run ended first"})
         row.pop("seconds", None)
         if "us" in row:
-            row["floor_us"] = round(ceilings.floor_us(row["flops"], row["bytes"]), 2)
+            limits = ceilings_of(layer) if ceilings_of else ceilings
+            row["floor_us"] = round(limits.floor_us(row["flops"], row["bytes"]), 2)
         rows.append(row)
-    return make_report(jobs[0].contest.setup() | {"ceilings": ceilings._asdict()}, notices, rows)
+    setup = jobs[0].contest.setup() | {"ceilings": ceilings._asdict()}
+    recorded = [job.layer for job in jobs if isinstance(job.layer, RecordedLayer)]
+    if any(layer.layouts for layer in recorded):
+        setup["layout"] = "layouts as recorded"
+    if any(layer.dtype for layer in recorded):
+        problems = (job.contest.problem(job.layer, job.layer_pass) for job in jobs)
+        setup["dtype"] = " and ".join(sorted({_dtype_name(each.dtype, each.tf32) for each in problems}))
+    return make_report(setup, notices, rows)

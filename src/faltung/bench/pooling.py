@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from faltung.bench.results import interval_of
 from faltung.devices import describe
 from faltung.pooling import aten, passes
 from faltung.problem import Ints
-from faltung.selection.measure.timing import time_interleaved
+from faltung.selection.measure.timing import sample_interleaved
 
 
 class Case(NamedTuple):
@@ -78,6 +79,13 @@ def _backward_call(case: Case, x: Tensor) -> tuple[str, Tensor, tuple[Any, ...]]
 
 
 def race_case(case: Case, dtype: torch.dtype, channels_last: bool, device: torch.device) -> Row:
+    return sample_case(case, dtype, channels_last, device)[0]
+
+
+def sample_case(
+    case: Case, dtype: torch.dtype, channels_last: bool, device: torch.device
+) -> tuple[Row, list[float]]:
+    """The case's row, and the ratios that the scatter allows."""
     generator = torch.Generator(device).manual_seed(0)
 
     def draw(shape: Ints) -> Tensor:
@@ -100,8 +108,8 @@ def race_case(case: Case, dtype: torch.dtype, channels_last: bool, device: torch
     bound = info.eps * (expected.abs() + info.tiny) + 16 * sum_eps * exact(dy.abs())
     ok = bool(((ours() - expected).abs() <= bound).all())
     del expected, bound
-    faltung_us, torch_us = time_interleaved([ours, lambda: stock(dy, x, *arguments)], describe(device))
-    return Row(case.name, faltung_us, torch_us, ok)
+    own, theirs = sample_interleaved([ours, lambda: stock(dy, x, *arguments)], describe(device))
+    return Row(case.name, own[0], theirs[0], ok), interval_of(theirs, own)
 
 
 def cases_for(device: torch.device) -> list[Case]:

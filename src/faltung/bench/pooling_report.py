@@ -12,7 +12,7 @@ Track = Callable[[Sequence[pooling.Case]], Iterable[pooling.Case]]
 
 def _measure(case: pooling.Case, contest: Contest) -> Measurement:
     try:
-        raced = pooling.race_case(
+        raced, interval = pooling.sample_case(
             case, contest.dtype, contest.layout == "channels-last", contest.device.to_torch()
         )
     except Exception as error:
@@ -21,6 +21,7 @@ def _measure(case: pooling.Case, contest: Contest) -> Measurement:
         "us": round(raced.faltung_us, 2),
         "winner": "gather",
         "rivals": {"PyTorch": round(raced.torch_us, 2)},
+        "intervals": {"PyTorch": interval},
     }
     if not raced.ok:
         measurement["wrong"] = "the gradient differs from float64 by more than rounding"

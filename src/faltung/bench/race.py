@@ -11,7 +11,8 @@ from faltung.algorithms.stock import HEAP_CORRUPTION, corrupts_heap
 from faltung.bench.ceilings import least_bytes
 from faltung.bench.checking import Checker, peak_workspace
 from faltung.bench.contest import Job
-from faltung.bench.results import Entry, Measurement
+from faltung.bench.noise import FEWEST_SAMPLES
+from faltung.bench.results import Entry, Measurement, interval_of
 from faltung.bench.rivals import Rival, Stock, compiled_sum_relu, stock_at_its_best
 from faltung.bench.schedule import Stopwatch, explain_failure
 from faltung.errors import FaltungError
@@ -19,10 +20,10 @@ from faltung.policy import Policy
 from faltung.problem import Problem
 from faltung.selection.failures import log
 from faltung.selection.measure.operands import Operands, random_operands
-from faltung.selection.measure.timing import time_interleaved
+from faltung.selection.measure.timing import sample_interleaved
 from faltung.workloads import Layer
 
-GPU_ROUNDS, CPU_ROUNDS, SLOW_CPU_ROUNDS = 5, 9, 2
+GPU_ROUNDS, CPU_ROUNDS, SLOW_CPU_ROUNDS = 5, 9, FEWEST_SAMPLES
 SLOW_CALL_SECONDS = 0.1
 COMPILED, FUSED_BY_CUDNN = "torch.compile", "cudnn_convolution_add_relu"
 
@@ -115,7 +116,7 @@ class _Field:
 def measure(job: Job, watch: Stopwatch) -> Measurement:
     contest = job.contest
     problem = contest.problem(job.layer, job.layer_pass)
-    with stock_at_its_best(bool(contest.policy.tf32)), torch.no_grad():
+    with stock_at_its_best(problem.tf32), torch.no_grad():
         with watch("checking"):
             operands = random_operands(problem, seed=1)  # not the values that tuning checks with
         with watch("rivals' search"):
@@ -130,8 +131,9 @@ def measure(job: Job, watch: Stopwatch) -> Measurement:
         is_slow = watch.seconds["rivals' search"] > SLOW_CALL_SECONDS
         rounds = GPU_ROUNDS if problem.device.is_gpu else SLOW_CPU_ROUNDS if is_slow else CPU_ROUNDS
         with watch("timing"):
-            timings = time_interleaved([*field.calls.values(), *rivals.values()], problem.device, rounds)
-    times = {name: round(us, 2) for name, us in zip([*field.calls, *rivals], timings, strict=True)}
+            timings = sample_interleaved([*field.calls.values(), *rivals.values()], problem.device, rounds)
+    sampled = dict(zip([*field.calls, *rivals], timings, strict=True))
+    times = {name: round(us, 2) for name, (us, _) in sampled.items()}
     for name, entry in field.entries.items():
         entry["us"] = times.pop(name)
     measurement: Measurement = {
@@ -143,6 +145,8 @@ def measure(job: Job, watch: Stopwatch) -> Measurement:
     }
     if fused := {name: times.pop(name) for name in (COMPILED, FUSED_BY_CUDNN) if name in times}:
         measurement["fused"], times["fused PyTorch"] = fused, min(fused.values())
+        sampled["fused PyTorch"] = min(sampled[name] for name in fused)
+    measurement["intervals"] = {name: interval_of(sampled[name], sampled[ours["winner"]]) for name in times}
     if variants:
         measurement["variants"] = variants
     return measurement

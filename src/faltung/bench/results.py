@@ -6,11 +6,15 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+from faltung.bench.noise import is_within_noise, ratio_interval
 
 # A pass counts as slower only beyond both margins.
 SLOWER_FRACTION = 0.05
 SLOWER_MICROSECONDS = 3.0
+# A machine counts as busy if this share of the passes has a ratio that is unsure by this factor.
+BUSY_SHARE, BUSY_FACTOR = 0.25, 1.5
 
 
 class Entry(TypedDict, total=False):
@@ -29,6 +33,7 @@ class Measurement(Entry, total=False):
     bytes: int
     floor_us: float
     rivals: dict[str, float]  # µs by name, the chief rival first
+    intervals: dict[str, list[float]]  # by rival, the least and the greatest ratio that the scatter allows
     rival_peak: int | None
     fused: dict[str, float]  # µs of the rivals of which "fused PyTorch" is the faster
     variants: dict[str, Entry]  # further policies, by name
@@ -48,12 +53,17 @@ class Total(TypedDict):
     floor_us: float
     ratio: float
     left_out: int  # passes with no time, which neither side's total includes
+    # Absent where an earlier release measured some pass.
+    interval: NotRequired[list[float]]
+    within_noise: NotRequired[bool]
 
 
 class Summary(TypedDict):
     models: dict[str, Total]
     geometric_mean: float | None
     slower: list[str]
+    interval: NotRequired[list[float]]  # of the mean
+    within_noise: NotRequired[bool]
 
 
 class Report(TypedDict):
@@ -75,6 +85,31 @@ def is_settled(record: Entry | None) -> bool:
 def is_slower(row: Row, rival: str) -> bool:
     theirs = row["rivals"][rival]
     return row["us"] - theirs > max(SLOWER_FRACTION * theirs, SLOWER_MICROSECONDS)
+
+
+def interval_of(theirs: tuple[float, list[float]], ours: tuple[float, list[float]]) -> list[float]:
+    """From two times, each with its samples. It holds the ratio of the times too."""
+    ratio, (low, high) = theirs[0] / ours[0], ratio_interval(theirs[1], ours[1])
+    return [round(min(low, ratio), 4), round(max(high, ratio), 4)]
+
+
+def is_noise(row: Row, rival: str) -> bool:
+    return rival in row.get("intervals", ()) and is_within_noise(row["intervals"][rival])
+
+
+def noise_among_slower(rows: Iterable[Row], rival: str) -> str:
+    """To follow a count of the slower passes."""
+    count = sum(is_slower(row, rival) and is_noise(row, rival) for row in timed(rows, rival))
+    return f", {count} of them within the noise" if count else ""
+
+
+def is_below(floor_us: float, *times: float) -> bool:
+    return 0 < floor_us <= min(times)
+
+
+def has_floor(row: Row) -> bool:
+    """A floor that a measured time lies below is none."""
+    return is_below(row.get("floor_us", 0), row["us"], *row["rivals"].values())
 
 
 def timed(rows: Iterable[Row], rival: str) -> list[Row]:
@@ -110,23 +145,61 @@ def totals(rows: Iterable[Row], rival: str) -> dict[str, Total]:
                 ratio=round(theirs / ours, 4),
                 left_out=len(group) - len(rows),
             )
+            if all("intervals" in row for row in rows):
+                # As if all passes erred the same way, which on a busy machine they may.
+                ends = [
+                    round(
+                        sum(row["count"] * row["us"] * row["intervals"][rival][end] for row in rows) / ours, 4
+                    )
+                    for end in (0, 1)
+                ]
+                sums[name]["interval"], sums[name]["within_noise"] = ends, is_within_noise(ends)
     return sums
 
 
 def summarise(rows: Sequence[Row], rival: str) -> Summary:
     models = totals(rows, rival)
     gains = [total["ratio"] for total in models.values()]
-    return Summary(
+    summary = Summary(
         models=models,
         geometric_mean=round(statistics.geometric_mean(gains), 4) if gains else None,
         slower=[label(row) for row in timed(rows, rival) if is_slower(row, rival)],
     )
+    if models and all("interval" in total for total in models.values()):
+        ends = [
+            round(
+                statistics.geometric_mean(max(total["interval"][end], 1e-4) for total in models.values()), 4
+            )
+            for end in (0, 1)
+        ]
+        summary["interval"], summary["within_noise"] = ends, is_within_noise(ends)
+    return summary
+
+
+def doubts(rows: Sequence[Row]) -> list[str]:
+    """Signs that the times say more about the machine than about the kernels."""
+    measured, found = [row for row in rows if row.get("rivals")], []
+    unsure = sum(
+        any(high > BUSY_FACTOR * low for low, high in row.get("intervals", {}).values()) for row in measured
+    )
+    if unsure > BUSY_SHARE * len(measured):
+        found.append(
+            f"The machine seems busy: in {unsure} of {len(measured)} passes the ratio is unsure by more than"
+            f" {BUSY_FACTOR:g}×. Measure again when it is quiet."
+        )
+    if above := sum("floor_us" in row and not has_floor(row) for row in measured):
+        found.append(
+            f"No floor is shown for {above} of {len(measured)} passes, which ran faster than it. The machine"
+            " was busy when its ceilings were measured, the data stays in a cache, or the algorithm does less"
+            " arithmetic."
+        )
+    return found
 
 
 def make_report(setup: dict[str, Any], notices: list[str], rows: list[Row]) -> Report:
     rivals = dict.fromkeys(rival for row in rows for rival in row.get("rivals", ()))
     summaries = {rival: summarise(rows, rival) for rival in rivals}
-    return Report(setup=setup, notices=notices, summaries=summaries, rows=rows)
+    return Report(setup=setup, notices=notices + doubts(rows), summaries=summaries, rows=rows)
 
 
 def phase_seconds(records: Iterable[Any]) -> str:

@@ -1,5 +1,7 @@
 """Numbers as people read them, the same in the terminal and on the page."""
 
+from collections.abc import Sequence
+
 
 def duration(us: float) -> str:
     if us >= 1e6:
@@ -19,3 +21,7 @@ def size(count: float | None) -> str:
 
 def times(ratio: float) -> str:
     return f"{ratio:.2f}×"
+
+
+def span(interval: Sequence[float]) -> str:
+    return " to ".join(map(times, interval))

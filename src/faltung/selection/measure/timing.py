@@ -80,6 +80,13 @@ def time_interleaved(
     functions: Sequence[Function], device: Device | torch.device | str, rounds: int = 5
 ) -> list[float]:
     """Microseconds a call for each function, after a call to warm it. On a GPU that is device time."""
+    return [us for us, _ in sample_interleaved(functions, device, rounds)]
+
+
+def sample_interleaved(
+    functions: Sequence[Function], device: Device | torch.device | str, rounds: int = 5
+) -> list[tuple[float, list[float]]]:
+    """Each function's time as `time_interleaved` gives it, and the samples behind that."""
     device = device.to_torch() if isinstance(device, Device) else torch.device(device)
     with _current(device):
         for function in functions:
@@ -88,8 +95,8 @@ def time_interleaved(
         for _ in range(rounds):
             _sample(rivals, device)
     if device.type == "cuda":
-        return [statistics.median_low(rival.batch_times) for rival in rivals]
-    return [rival.least for rival in rivals]  # a CPU's noise only ever adds
+        return [(statistics.median_low(rival.batch_times), rival.batch_times) for rival in rivals]
+    return [(rival.least, rival.batch_times) for rival in rivals]  # a CPU's noise only ever adds
 
 
 def race(functions: Sequence[Function], device: torch.device) -> list[Timing]:
