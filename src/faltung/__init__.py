@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from faltung.api.post_ops import Activation as Activation
     from faltung.api.post_ops import Sum as Sum
     from faltung.calls.state import enabled_policy as enabled_policy
+    from faltung.comparison.function import compare as compare
     from faltung.errors import FaltungError as FaltungError
     from faltung.errors import NoCandidateError as NoCandidateError
     from faltung.errors import PlanFileError as PlanFileError
@@ -35,6 +36,7 @@ _MODULES = {
     "Policy": "policy",
     "Sum": "api.post_ops",
     "avg_pool": "pooling.functions",
+    "compare": "comparison.function",
     "conv": "api.functions",
     "conv_input_grad": "api.functions",
     "conv_weight_grad": "api.functions",

@@ -134,6 +134,7 @@ OPTIONAL = {
     "install_guard": Private("torch._dynamo.guards:install_guard"),
     "int_mm": Private("torch:_int_mm"),
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
+    "profiler_is_on": Private("torch:_C._autograd._profiler_enabled"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
     "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),

@@ -9,6 +9,7 @@ from faltung.calls.call import Call, Operator, Unkeyable
 from faltung.calls.table import Entry
 from faltung.compat import hidden_from_dynamo
 from faltung.recording import NEVER, Meter, NotReplayable
+from faltung.selection import usage
 from faltung.selection.failures import log
 
 _MOST_FAILURES = 4  # after which a key stays in Python
@@ -55,7 +56,8 @@ def _has_nearby(call: Call) -> bool:
 
 def _plan(call: Call, former: Entry | None, has_failed: bool) -> Entry | None:
     call.earlier = former.meter.calls if former else 0
-    planned = call.operator.plan(call)
+    with usage.planning():
+        planned = call.operator.plan(call)
     if planned is None:
         return None
     if planned.nearby:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +35,7 @@ class Effort:
     timed: int = 0
     checked: int = 0
     tuning_seconds: float = 0.0
+    planning_seconds: float = 0.0  # on new calls of any operator: tuning, checks and waits for the compiler
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,28 @@ class Stats:
 effort = Effort()
 _rows: dict[tuple[Problem, str], tuple[tuple[int | None, str], Tally]] = {}  # with the workspace and source
 _overflow = Tally()
+planning_listeners: list[Callable[[], None]] = []  # called after each planning
+
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    """Round the planning of a new call, on the thread that made the call."""
+    began = time.perf_counter()
+    try:
+        yield
+    finally:
+        effort.planning_seconds += time.perf_counter() - began
+        for listener in planning_listeners:
+            listener()
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[], None]) -> Iterator[None]:
+    planning_listeners.append(listener)
+    try:
+        yield
+    finally:
+        planning_listeners.remove(listener)
 
 
 def tally_for(problem: Problem, candidate: Candidate, source: str) -> Tally:
@@ -114,6 +141,20 @@ def stats() -> Stats:
     )
     calls = sum(row.calls for row in rows) + _overflow.total
     return Stats(rows, calls, effort.timed, effort.checked, effort.tuning_seconds)
+
+
+def counts() -> list[int]:
+    """A cheap snapshot, for `calls_since`."""
+    return [tally.total for _, tally in list(_rows.values())]
+
+
+def calls_since(earlier: list[int]) -> Counter[Problem]:
+    calls: Counter[Problem] = Counter()
+    befores = itertools.chain(earlier, itertools.repeat(0))
+    for ((problem, _), (_, tally)), before in zip(list(_rows.items()), befores, strict=False):
+        if tally.total > before:
+            calls[problem] += tally.total - before
+    return calls
 
 
 def reset() -> None:

@@ -1,0 +1,1 @@
+"""Stock PyTorch against Faltung on the user's own steps."""
