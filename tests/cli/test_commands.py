@@ -2,7 +2,7 @@ import importlib
 import json
 import shlex
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,12 @@ import faltung
 from faltung import selection
 from faltung.cli.app import app
 from faltung.cli.options import PolicyFlags
+from faltung.cli.progress import TuningLine
+from faltung.cli.summary import plan_file_summary
+from faltung.devices import describe
+from faltung.selection.store.plan_files import read_plans
+from faltung.workloads import to_csv
+from faltung.workloads.recorded import recorded_layers
 
 SMALL = "ic8oc8ih8kh3"
 HUGE = "mb999999999999ic8oc8ih8kh3 ic8oc8id999999999kd3"
@@ -83,6 +89,15 @@ def test_layers_joins_workloads_and_reads_its_own_output():
         (f"explain {SMALL} --device cpu --plans bad.csv", "bad.csv: is not a plan file"),
         ("plans import bad.csv", "bad.csv: is not a plan file"),
         ("plans export .", "is a folder"),
+        (f"tune {SMALL} --batches 8", "--batches must be like 1..32"),
+        (f"tune {SMALL} --batches 1x2..3x4", "--batches must be two numbers"),
+        (f"tune {SMALL} --sizes 9..8", "--sizes must go from at least 1 up"),
+        (f"tune {SMALL} --sizes 8x8x8..9", "--sizes has 3 axes"),
+        (f"tune {SMALL} --sizes 1..999999999999", "the most is 1000"),
+        ("run --json bad.csv", "need --compare"),
+        ("run --compare --report train.py bad.csv", "takes an .html or a .json file"),
+        ("run --compare --report absent/page.html bad.csv", "there is no folder absent"),
+        ("run --compare --report config.json bad.csv config.json", "would overwrite config.json"),
         ("run absent.py", "absent.py: no such script"),
         ("run --record train.py bad.csv", "would overwrite train.py"),
         ("run --plans absent.json bad.csv", "no such plan file"),
@@ -186,6 +201,81 @@ def test_plans_for_a_traced_model_serve_that_model(mixed, options):
         for x in inputs:
             model(x)["maps"][0].square().sum().backward()
     assert {row.source for row in faltung.stats()} == {"plan file"}
+
+
+def record(job):
+    selection.reset()
+    with faltung.enabled(search="heuristic"):
+        job()
+    problems = {row.problem for row in faltung.stats()}
+    Path("job.csv").write_text(
+        to_csv(recorded_layers([(row.problem, row.calls) for row in faltung.stats()], "job"))
+    )
+    selection.reset()
+    return problems
+
+
+def step_of(model, batch, size, dtype=torch.float64):
+    return lambda: (
+        model.to(dtype)(torch.ones(batch, 3, size, size, dtype=dtype))["maps"][0].square().sum().backward()
+    )
+
+
+def test_a_record_gives_tune_the_very_problems_of_the_job(mixed):
+    problems = record(step_of(mixed(), 2, 12))
+    call(f"tune job.csv {QUICK} --export plans.json")
+    tuned = {replace(plan.problem, device=describe("cpu")) for plan in read_plans("plans.json")}
+    assert tuned == problems
+
+
+def test_a_record_tuned_over_ranges_serves_all_of_them(mixed):
+    record(step_of(mixed(), 1, 12))
+    call("tune job.csv --device cpu --allow torch --batches 1..3 --sizes 12..21 --export plans.json")
+    selection.reset()
+    with faltung.enabled(plans="plans.json", search="stored", cache_dir="empty"):
+        for batch, size in ((1, 12), (3, 21), (2, 16), (1, 21), (3, 13)):
+            step_of(mixed(), batch, size)()
+    assert {row.source for row in faltung.stats()} == {"plan file"}
+
+
+def test_bench_races_what_was_recorded_unless_options_overrule_it(mixed):
+    record(step_of(mixed(), 2, 12))
+    report = call_json(f"bench job.csv {QUICK}")
+    assert (report["setup"]["dtype"], report["setup"]["layout"]) == ("float64", "layouts as recorded")
+    assert [row["layer_pass"] for row in report["rows"] if row["name"] == "layer1"] == ["forward", "wgrad"]
+    assert any("input 800x100x10x1" in row["shape"] for row in report["rows"])
+
+    ran = call(f"tune job.csv {QUICK} --dtype fp32 --layout nhwc --passes dgrad --export plans.json")
+    assert "in place of what the job recorded" in ran.stderr
+    problems = [plan.problem for plan in read_plans("plans.json")]
+    assert {(p.layer_pass, p.dtype, p.x.is_channels_last) for p in problems} == {
+        ("dgrad", torch.float32, True)
+    }
+
+
+def test_the_summary_counts_the_layers_that_the_plan_file_served(caplog):
+    call(f"tune {SMALL} {QUICK} --passes forward --export plans.json")
+    selection.reset()
+    x = torch.ones(2, 8, 8, 8)
+    with faltung.enabled(plans="plans.json", search="heuristic"):
+        for kernel in range(1, 6):
+            torch.conv2d(x, torch.ones(8, 8, kernel, kernel))
+        lines = plan_file_summary(faltung.stats(), faltung.enabled_policy()).splitlines()
+    assert (lines[0], lines[-1]) == ("the plan file served 1 of 5 layers (1 of 5 passes)", "  and 1 more")
+    assert lines[2].endswith("which has weight 8x8x3x3 (here 8x8x1x1)")
+    assert caplog.text.count("the plan file doesn't serve") == 1
+
+
+def test_a_terminal_gets_one_line_that_is_erased(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "31")
+    line = TuningLine()
+    line.show("faltung", "tuning a")
+    line.show("faltung", "tuning a long name")
+    line.erase()
+    line.erase()
+    shown = capsys.readouterr().err.split("\r\x1b[K")
+    assert shown == ["", "faltung: pass 1: tuning a", "faltung: pass 2: tuning a long", ""]
 
 
 def test_plans_for_convnext_serve_convnext():

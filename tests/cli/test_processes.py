@@ -101,15 +101,41 @@ def test_a_failing_script_with_spawned_children_is_summed_up_and_recorded(python
     )
     assert (code, output) == (1, "child gemm\n"), errors
     assert "faltung: tuning forward of x 1x4x9 w 4x4x3" in errors
+    assert errors.count("faltung: tuning ") == 1
     assert "LOGGED" not in errors
     assert errors.count("convolution calls:") == 2  # the child's and the script's; none from the worker
     assert errors.index("KeyError: 'the end'") < errors.index("faltung: convolution calls: 16;")
     assert [(each.model, each.count, each.describe()) for each in load(str(tmp_path / "seen.csv"))] == [
-        ("train", 6, "1x4x9 -> 4, kernel 3, padding 1, bias"),
-        ("train", 1, "1x4x9 -> 4, kernel 3"),
+        ("train", 6, "1x4x9 -> 4, kernel 3, padding 1, bias, float32, channels-first"),
+        ("train", 1, "1x4x9 -> 4, kernel 3, float32, channels-first"),
     ]
     (childs,) = tmp_path.glob("seen.pid*.csv")
     assert load(str(childs))[0].size == (5,)
+
+
+COMPARED = """
+import torch
+model = torch.nn.Conv1d(2, 2, 3)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(20):
+    model(torch.ones(1, 2, 8)).sum().backward()
+    optimizer.step()
+print("trained")
+"""
+
+
+def test_run_compares_and_writes_its_reports(python, tmp_path):
+    (tmp_path / "train.py").write_text(COMPARED)
+    files = ["--report", "page.html", "--report", "found.json"]
+    code, output, errors = python(
+        "-m", "faltung", "run", "--compare", "--compare-steps", "4", "--json", *files, "train.py"
+    )
+    assert code == 0, errors
+    scripts, ours = output.splitlines()
+    found = json.loads(ours)
+    assert (scripts, len(found["stock"]["samples_ms"])) == ("trained", 4)
+    assert found == json.loads((tmp_path / "found.json").read_text())
+    assert "SGD.step()" in errors and "SGD.step()" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_run_under_torchrun_records_each_rank(python, tmp_path):

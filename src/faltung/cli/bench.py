@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -16,8 +16,10 @@ from faltung.cli.bench_tables import print_report
 from faltung.cli.options import Json, OptionGroup, PolicyFlags, Setup, Workloads
 from faltung.cli.output import console, fail, note, print_json
 from faltung.workloads import Layer
+from faltung.workloads.recorded_layer import RecordedLayer
 
 if TYPE_CHECKING:
+    from faltung.bench.ceilings import Ceilings
     from faltung.bench.contest import Contest
     from faltung.problem import Pass
 
@@ -59,6 +61,16 @@ def _users_files() -> Iterator[None]:
         fail(error)
 
 
+def _ceilings(contest: "Contest", layer: Layer) -> "Ceilings":
+    from faltung.bench import ceilings
+    from faltung.bench.layers import dtype_of
+
+    tf32 = layer.tf32 if isinstance(layer, RecordedLayer) else None
+    policy = contest.policy if tf32 is None else replace(contest.policy, tf32=tf32)
+    own = replace(contest, dtype=dtype_of(layer, contest.dtype), policy=policy)
+    return ceilings.measure(own.device, own.dtype, own.tf32)
+
+
 def _race(
     contest: "Contest",
     layers: list[Layer],
@@ -66,7 +78,7 @@ def _race(
     journal: Journal,
     notices: list[str],
 ) -> Report:
-    from faltung.bench import ceilings, race, schedule
+    from faltung.bench import race, schedule
     from faltung.bench.contest import jobs_of, report_of, unfinished
     from faltung.selection.failures import DeviceFault
 
@@ -74,7 +86,7 @@ def _race(
     left = unfinished(jobs, journal)
     if kept := len({job.key for job in jobs}) - len(left):
         note(f"Resuming: {kept} passes are measured already.")
-    limits = ceilings.measure(contest.device, contest.dtype, contest.tf32)
+    limits = {layer: _ceilings(contest, layer) for layer in layers}
     try:
         for _ in _with_progress(schedule.run(left, journal, race.prepare, race.measure), len(left)):
             pass
@@ -82,7 +94,8 @@ def _race(
         note(f"Stopped early: {fault}", "red")
     if seconds := phase_seconds(journal.records.get(job.key, {}) for job in left):
         note(f"Wall time: {seconds}.", "dim")
-    return report_of(jobs, journal, limits, notices)
+    costliest = max(layers, key=lambda layer: layer.count * layer.flops)
+    return report_of(jobs, journal, limits[costliest], notices, limits.__getitem__)
 
 
 def bench(
@@ -112,6 +125,7 @@ def bench(
         fail("name a workload, such as resnet50, or give --pooling")
     policy, target = flags.tuning_policy(), setup.target()
     layers = [] if pooling else workloads.layers(target.placement(forward_only=post_ops))
+    layers = setup.over_records(layers, policy)
     with _users_files():
         inputs = [Path(name).resolve() for name in (*(workloads.workloads or ()), results) if name]
         if report and report.resolve() in inputs:

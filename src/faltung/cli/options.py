@@ -8,17 +8,18 @@ app.command()(with_options(tune))
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
 
 from typer import Argument, Option
 
-from faltung.cli.output import fail
+from faltung.cli.output import fail, note
 from faltung.errors import FaltungError, PlanFileError
 from faltung.policy import SEARCH_MODES, Policy, policy_from_environment, variable_of
 from faltung.workloads import Layer, WorkloadError, load
+from faltung.workloads.recorded_layer import DTYPE_NAMES, RecordedLayer
 from faltung.workloads.table import parse_sizes
 
 if TYPE_CHECKING:
@@ -45,8 +46,9 @@ _setup = functools.partial(_option, "Tensors and device")
 _policy = functools.partial(_option, "Policy (also FALTUNG_* variables)")
 
 _WORKLOAD_HELP = (
-    "A built-in model such as resnet50, or 'models' or 'hard'; a CSV, benchdnn, MIOpen or ONNX file, or - for"
-    " standard input; a benchdnn descriptor; torchvision:NAME, timm:NAME or package.module:factory."
+    "A built-in model such as resnet50, or 'models' or 'hard'; a CSV, benchdnn, oneDNN log, MIOpen or ONNX"
+    " file, or - for standard input; a benchdnn descriptor; torchvision:NAME, timm:NAME or"
+    " package.module:factory."
 )
 
 
@@ -73,10 +75,9 @@ class Workloads(OptionGroup):
             for name in self.workloads
             for layer in load(name, deconv=self.deconv, input_shape=shape, placement=placement)
         ]
-        return [replace(layer, batch=self.batch) for layer in layers] if self.batch else layers
+        return [layer.resized(self.batch, layer.size) for layer in layers] if self.batch else layers
 
 
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64"}
 _PASSES: "tuple[Pass, ...]" = ("forward", "dgrad", "wgrad")
 _LAYOUTS: "dict[str, Layout]" = {
     "channels-first": "channels-first",
@@ -145,9 +146,9 @@ class Setup(OptionGroup):
 
     def target(self) -> Target:
         """Check the options, import torch, and make the device current."""
-        dtype = self.dtype and _DTYPES.get(self.dtype.lower(), self.dtype.lower())
-        if dtype not in (None, "int8", *_DTYPES.values()):
-            fail(f"--dtype must be {', '.join(_DTYPES.values())} or int8, not {self.dtype!r}")
+        dtype = self.dtype and DTYPE_NAMES.get(self.dtype.lower(), self.dtype.lower())
+        if dtype not in (None, "int8", *DTYPE_NAMES.values()):
+            fail(f"--dtype must be {', '.join(DTYPE_NAMES.values())} or int8, not {self.dtype!r}")
         layout = _LAYOUTS.get((self.layout or "").lower().replace("_", "-"))
         if self.layout is not None and layout is None:
             fail(f"--layout must be channels-first or channels-last, not {self.layout!r}")
@@ -164,6 +165,22 @@ class Setup(OptionGroup):
             passes,
             converts_models=on_gpu or layout is not None,
         )
+
+    def over_records(self, layers: Sequence[Layer], policy: Policy) -> list[Layer]:
+        """An option that was given wins over what a record says."""
+
+        def overruled(layer: Layer) -> Layer:
+            if not isinstance(layer, RecordedLayer):
+                return layer
+            layer = layer.without_layouts() if self.layout else layer
+            layer = replace(layer, dtype=None) if self.dtype else layer
+            return layer if policy.tf32 is None else replace(layer, tf32=None)
+
+        made = list(map(overruled, layers))
+        if made != list(layers) and (self.dtype or self.layout):
+            given = " and ".join(["--dtype"] * bool(self.dtype) + ["--layout"] * bool(self.layout))
+            note(f"Using {given} in place of what the job recorded, so its own layers may differ.", "yellow")
+        return made
 
     def _passes(self, possible: "tuple[Pass, ...]") -> "tuple[Pass, ...]":
         if self.passes is None:

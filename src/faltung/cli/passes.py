@@ -32,7 +32,7 @@ def layer_passes(layers: Sequence[Layer], setup: Setup, policy: Policy) -> list[
     from faltung.devices import describe
 
     found: dict[object, LayerPass] = {}
-    for layer in layers:
+    for layer in setup.over_records(layers, policy):
         problems = {}
         if max(map(math.prod, (layer.input_shape, layer.weight_shape, layer.output_shape))) < _MOST_ELEMENTS:
             problems = problems_of(layer, target.dtype, target.layout, describe(target.device), policy)

@@ -7,7 +7,6 @@ import multiprocessing
 import os
 import sys
 import time
-from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,15 +14,20 @@ from typing import TYPE_CHECKING
 import faltung
 from faltung import autoload
 from faltung.cli.output import note
-from faltung.policy import Policy, reported_variables
+from faltung.cli.progress import TuningLine
+from faltung.cli.summary import plan_file_summary, policy_text, summary
+from faltung.policy import reported_variables
 from faltung.workloads import to_csv
-from faltung.workloads.recorded import recorded_layers
+from faltung.workloads.recorded import is_recorded_whole, recorded_layers
 
 if TYPE_CHECKING:
+    from faltung.comparison.result import Comparison
+    from faltung.comparison.script import ScriptComparison
     from faltung.selection import Stats
 
 # Below DEBUG, so that we can tell it from a level that the script sets.
 _LISTENING = logging.DEBUG - 1
+_tuning_line = TuningLine()
 
 
 def _rank() -> str | None:
@@ -42,30 +46,16 @@ def _is_helper() -> bool:
     return multiprocessing.current_process().daemon or program.is_relative_to(torch_folder)
 
 
-def _policy_text(policy: Policy | None) -> str:
-    from faltung.selection.text import format_bytes
-
-    if policy is None:
-        return "none, as the script disabled Faltung"
-    changed = {name: value for name, value in vars(policy).items() if value != getattr(Policy, name)}
-    if policy.limit is not None:
-        changed["workspace_limit"] = format_bytes(policy.limit)
-    return ", ".join(f"{name}={value}" for name, value in changed.items()) or "the defaults"
-
-
-def summary(stats: "Stats") -> str:
-    if not stats.calls:
-        return "no convolution of this process reached Faltung"
-    calls: Counter[str] = Counter()
-    problems: Counter[str] = Counter()
-    for row in stats:
-        calls[row.algorithm] += row.calls
-        problems[row.algorithm] += 1
-    sources = ", ".join(f"{count} {source}" for source, count in Counter(row.source for row in stats).items())
-    lines = [f"  {'algorithm':<14}{'passes':>7}{'calls':>10}"]
-    lines += [f"  {name:<14}{problems[name]:>7}{count:>10}" for name, count in calls.most_common()]
-    headline = f"convolution calls: {stats.calls}; choices: {sources}; tuning: {stats.tuning_seconds:.1f} s"
-    return "\n".join([headline, *lines])
+def _left_out(stats: "Stats") -> list[str]:
+    """What a record can't hold."""
+    found = []
+    if partial := sum(not is_recorded_whole(row.problem) for row in stats):
+        found.append(
+            f"passes recorded without their post-ops, flip or integers, so `tune` won't cover them: {partial}"
+        )
+    if beyond := stats.calls - sum(row.calls for row in stats):
+        found.append(f"calls on further sizes, which the record has no room for: {beyond}")
+    return found
 
 
 @dataclass(frozen=True)
@@ -78,6 +68,10 @@ class Session:
     is_child: bool = False
     parent_rank: str | None = None
     warned_of: tuple[str, ...] = ()  # unknown variables
+    compares: bool = False
+    compare_steps: int | None = None
+    reports: tuple[str, ...] = ()  # files for the comparison
+    as_json: bool = False
 
     @classmethod
     def inherited(cls) -> "Session":
@@ -87,15 +81,47 @@ class Session:
             raise ValueError("FALTUNG_RUN is for `faltung run` to set; unset it") from None
 
     def start(self) -> None:
+        from faltung.selection import usage
+
         reported_variables.update(self.warned_of)
         faltung.enable()
         logger = logging.getLogger("faltung")
         logger.addFilter(self._announce_tuning)
         logger.setLevel(logger.level or _LISTENING)
+        usage.planning_listeners.append(_tuning_line.erase)
         # Registered before the script's handlers, so it runs after them, its threads and its traceback.
-        atexit.register(self._finish, os.getpid())
+        atexit.register(self._finish, os.getpid(), self._start_comparison() if self.compares else None)
         childs = replace(self, is_child=True, parent_rank=_rank(), warned_of=tuple(reported_variables))
         os.environ.update(autoload.variables_for_children(), FALTUNG_RUN=json.dumps(asdict(childs)))
+
+    def _start_comparison(self) -> "ScriptComparison":
+        from faltung.comparison.script import ScriptComparison
+
+        comparison = ScriptComparison(
+            self.compare_steps, lambda text: self._tell(text, style="yellow"), self._report
+        )
+        comparison.start()
+        return comparison
+
+    def _report(self, found: "Comparison") -> None:
+        """As soon as it is known, since the job may go on for days."""
+        self._tell(f"{found}\n")
+        for path in map(self._own_file, self.reports):
+            is_json = path.suffix.lower() == ".json"
+            try:
+                path.write_text(
+                    json.dumps(found.to_json(), indent=2) if is_json else found.to_html(), "utf-8"
+                )
+                self._tell(f"wrote {path}")
+            except OSError as error:
+                self._tell(f"can't write {path}: {error.strerror}", style="red")
+
+    def _own_file(self, name: str) -> Path:
+        path, tag = Path(name), self._tag()
+        return path.with_stem(f"{path.stem}.{tag}") if tag else path
+
+    def _prefix(self) -> str:
+        return f"faltung[{tag}]" if (tag := self._tag()) else "faltung"
 
     def _tag(self) -> str:
         """Empty for the process that the user started, which under torchrun is rank 0."""
@@ -109,26 +135,42 @@ class Session:
 
     def _tell(self, *messages: str, style: str = "") -> None:
         """In one write, so that the ranks' lines don't mix."""
-        prefix = f"faltung[{tag}]" if (tag := self._tag()) else "faltung"
-        note("\n".join(f"{prefix}: {message}" for message in messages), style)
+        note("\n".join(f"{self._prefix()}: {message}" for message in messages), style)
 
     def _announce_tuning(self, record: logging.LogRecord) -> bool:
         """A filter on our logger, which hands on only what the script's own settings would have logged."""
         if str(record.msg).startswith("tuning "):
-            self._tell(record.getMessage(), style="dim")
+            _tuning_line.show(self._prefix(), record.getMessage())
+        elif record.levelno >= logging.WARNING:
+            _tuning_line.erase()
         return logging.getLogger("faltung").level != _LISTENING or logging.root.isEnabledFor(record.levelno)
 
-    def _finish(self, pid: int) -> None:
+    def _finish(self, pid: int, comparison: "ScriptComparison | None" = None) -> None:
         stats = faltung.stats()
         if os.getpid() != pid or (self.is_child and (_is_helper() or not stats.calls)):
             return
-        saved = [self._save(stats, Path(self.record))] if self.record else []
-        self._tell(f"policy: {_policy_text(faltung.enabled_policy())}", summary(stats), *saved)
+        _tuning_line.erase()
+        try:
+            outcome = self._finish_comparison(comparison) if comparison else []
+        except RuntimeError as error:  # the script may have ended on a fault of the GPU
+            outcome = [f"the comparison failed: {error}"]
+        policy = faltung.enabled_policy()
+        served = [plan_file_summary(stats, policy)] if policy and policy.plans and stats.calls else []
+        saved = [self._save(stats, self._own_file(self.record)), *_left_out(stats)] if self.record else []
+        self._tell(f"policy: {policy_text(policy)}", summary(stats), *served, *saved, *outcome)
+
+    def _finish_comparison(self, comparison: "ScriptComparison") -> list[str]:
+        from faltung.comparison.presenting import headline
+
+        comparison.finish()
+        if comparison.result is None:
+            return [f"nothing was compared: {comparison.why_no_result}"]
+        if self.as_json and _rank() in (None, "0"):
+            print(json.dumps(comparison.result.to_json()), flush=True)
+        return [headline(comparison.result)]
 
     def _save(self, stats: "Stats", path: Path) -> str:
         layers = recorded_layers(((row.problem, row.calls) for row in stats), self.model)
-        if tag := self._tag():
-            path = path.with_stem(f"{path.stem}.{tag}")
         if not layers:
             return f"there are no layers to record, so {path} is not written"
         try:

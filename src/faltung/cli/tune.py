@@ -1,22 +1,31 @@
 """`faltung tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import track
 
 from faltung.cli.options import Json, PolicyFlags, Setup, Workloads, check_writable
-from faltung.cli.output import console, note, print_json, table
+from faltung.cli.output import console, fail, note, print_json, table
 from faltung.cli.passes import Row, attempt_each, layer_passes, problems_in, title, trouble, went_wrong
 from faltung.cli.ranks import Ranks
+from faltung.workloads.ranges import parse_range, spread
 
 
-def _print_choices(rows: list[Row]) -> None:
+def _range(text: str) -> Any:
+    return typer.Option(metavar="LEAST..MOST", help=text, rich_help_panel="Workloads", show_default=False)
+
+
+def _print_choices(rows: list[Row], with_inputs: bool) -> None:
     from faltung.selection.text import format_bytes
 
     cells = [
-        (row["model"], row["name"], row["pass"], row["chosen"], format_bytes(row["workspace"]), row["source"])
+        (
+            row["model"],
+            row["name"] + f" at {row['shape'].partition(' ')[0]}" * with_inputs,
+            *(row["pass"], row["chosen"], format_bytes(row["workspace"]), row["source"]),
+        )
         for row in rows
         if not trouble(row)
     ]
@@ -36,6 +45,10 @@ def tune(
             metavar="FILE", help="Write these layers' choices to a file for --plans.", show_default=False
         ),
     ] = None,
+    batches: Annotated[str | None, _range("Also cover these batch sizes, such as 1..32.")] = None,
+    sizes: Annotated[
+        str | None, _range("Also cover these sizes of the first layer's input: 100..800, 224x224..512x640.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Choose ahead of time, and store the choices.
@@ -46,7 +59,14 @@ def tune(
     if export and ranks.rank == 0:
         check_writable(export, "--export")
     ranks.choose_gpu()
-    layers = workloads.layers(setup.target().placement(either_input=True))
+    try:
+        batch_range = None if batches is None else parse_range(batches, "--batches")
+        size_range = None if sizes is None else parse_range(sizes, "--sizes")
+        layers = workloads.layers(setup.target().placement(either_input=True))
+        if batch_range or size_range:
+            layers = spread(layers, batch_range, size_range)
+    except ValueError as error:
+        fail(error)
     passes = layer_passes(layers, setup, policy)
 
     from faltung.calls.state import resolve
@@ -74,7 +94,10 @@ def tune(
     rows = ranks.gather([row | {"rank": ranks.rank} for row in attempts], share, policy)
     if ranks.rank > 0:
         return
-    (print_json if as_json else _print_choices)(rows)
+    if as_json:
+        print_json(rows)
+    else:
+        _print_choices(rows, with_inputs=bool(batch_range or size_range))
     for row in filter(trouble, rows):
         note(f"{title(row)}: {trouble(row)}", "yellow")
     if export and not all(map(trouble, rows)):
