@@ -13,7 +13,6 @@ Before any timing, throwaway processes fill the compilers' caches side by side.
 import collections
 import contextlib
 import functools
-import re
 import statistics
 import tempfile
 import time
@@ -31,6 +30,7 @@ from torch.autograd import DeviceType
 import faltung
 from faltung.bench.contest import machine
 from faltung.calls.replay import replayer
+from faltung.comparison.profiling import profile_of
 from faltung.hooks import switch
 from faltung.launch import compiler
 
@@ -47,13 +47,6 @@ WARMING_PROCESSES = 5  # more would not fit on the GPU
 COSTLIEST_KERNELS = 12
 # A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
 NOISE_FACTOR = 4
-KINDS = {
-    "generated": "triton_(poi|red|per)_",  # Inductor names these after all that they hold
-    "convolutions": "convolution|faltung::packed_conv",
-    "norms": "(group|instance|batch)_?norm",
-    "products": "attention|aten::(add|b|badd|baddb)?mm",
-    "copies": "aten::(copy_|cat)",
-}
 
 
 @functools.cache
@@ -157,29 +150,20 @@ def comparison(ours: Tensors, stock: Tensors, nudged: Tensors, rounding: float) 
     return parts | {"matches": not any(part["mismatched"] for part in parts.values())}
 
 
-def _kind(event: Any) -> str:
-    """By the operator that it ran in. So a convolution's own copies count as convolution."""
-    names = []
-    while event is not None:
-        names.append(event.name.lower())
-        event = event.cpu_parent
-    return next((kind for kind, pattern in KINDS.items() if re.search(pattern, " ".join(names))), "other")
-
-
 def profiled(stepper: Stepper) -> dict[str, Any]:
     """A step's device time, by kind of operator and for the costliest kernels."""
-    with torch.profiler.profile(acc_events=True) as profile:
+    with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
+        time.sleep(0.2)  # CUPTI can drop the kernels that run just after it has started
         stepper.milliseconds(1)
-    kinds, kernels = collections.Counter(), collections.Counter()
-    for event in profile.events():
-        if event.device_type == DeviceType.CPU:
-            us = event.self_device_time_total if stepper.device == "cuda" else event.self_cpu_time_total
-            kinds[_kind(event)] += us
-            for kernel in event.kernels:
-                is_atens = "at::native" in kernel.name  # whose names are pages of templates
-                kernels[event.name if is_atens else kernel.name[:48]] += kernel.duration
+    events = [event for event in profile.events() if event.device_type == DeviceType.CPU]
+    kernels = collections.Counter()
+    for event in {event.id: event for event in reversed(events) if event.kernels}.values():
+        for kernel in event.kernels:
+            is_atens = "at::native" in kernel.name  # whose names are pages of templates
+            kernels[event.name if is_atens else kernel.name[:48]] += kernel.duration / 1e3
+    kinds = collections.Counter(profile_of(events, stepper.device == "cuda").kinds)
     tables = {"device_ms": kinds.most_common(), "kernels_ms": kernels.most_common(COSTLIEST_KERNELS)}
-    return {name: {key: round(us / 1e3, 2) for key, us in rows} for name, rows in tables.items()}
+    return {name: {key: round(ms, 2) for key, ms in rows} for name, rows in tables.items()}
 
 
 def row_of(records: dict[str, dict[str, Any]]) -> dict[str, Any]:

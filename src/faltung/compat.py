@@ -138,6 +138,7 @@ OPTIONAL = {
     "is_transformed": Private("torch:_C._functorch.is_functorch_wrapped_tensor"),
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
     "lowerings": Private("torch._inductor.lowering:lowerings"),
+    "profiler_is_on": Private("torch:_C._autograd._profiler_enabled"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
     "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
