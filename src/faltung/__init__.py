@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from faltung.errors import FaltungError as FaltungError
     from faltung.errors import NoCandidateError as NoCandidateError
     from faltung.errors import PlanFileError as PlanFileError
+    from faltung.hooks.repeating import repeatable as repeatable
     from faltung.hooks.switch import disable as disable
     from faltung.hooks.switch import enable as enable
     from faltung.hooks.switch import enabled as enabled
@@ -44,6 +45,7 @@ _MODULES = {
     "enabled_policy": "calls.state",
     "explain": "api.explaining",
     "max_pool": "pooling.functions",
+    "repeatable": "hooks.repeating",
     "stats": "selection",
 }
 __all__ = list(_MODULES)

@@ -124,6 +124,7 @@ OPTIONAL = {
     "OpOverload": Private("torch._ops:OpOverload"),
     "TorchDispatchMode": Private("torch.utils._python_dispatch:TorchDispatchMode"),
     "TracingContext": Private("torch._guards:TracingContext"),
+    "alert_not_deterministic": Private("torch._prims_common:alert_not_deterministic"),
     "c_shims": Private("torchgen.aoti.fallback_ops:inductor_fallback_ops"),
     "destroy_library": Private("torch:library.Library._destroy"),
     "find_schema": Private("torch:_C._get_schema"),
@@ -133,8 +134,10 @@ OPTIONAL = {
     "inductor_ir_log": Private("torch._inductor.ir:log"),
     "install_guard": Private("torch._dynamo.guards:install_guard"),
     "int_mm": Private("torch:_int_mm"),
+    "interpolate_by_indexing": Private("torch._decomp.decompositions:_upsample_linear_vec"),
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
+    "replicate_by_indexing": Private("torch._decomp.decompositions:_replication_pad"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
     "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
     "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
@@ -159,6 +162,12 @@ def __getattr__(name: str) -> Any:
         raise FaltungError(_lacks([name]))
     globals()[name] = found
     return found
+
+
+def replace(name: str, value: Any) -> None:
+    """Set a module's private attribute. Once read, `compat.<name>` stays the original."""
+    module, _, attribute = _NAMES[name].path.partition(":")
+    setattr(importlib.import_module(module), attribute, value)
 
 
 def _lacks(names: list[str]) -> str:

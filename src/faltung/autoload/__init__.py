@@ -15,6 +15,21 @@ _pending = True
 _open_imports = 0
 
 
+def _repeatable_variables() -> tuple[bool, int | None]:
+    """Whether FALTUNG_REPEATABLE is on, and FALTUNG_SEED."""
+    from faltung.policy import _switch
+
+    variable = "FALTUNG_REPEATABLE"
+    try:
+        if not _switch(os.environ.get(variable, "").strip() or False):
+            return False, None
+        variable = "FALTUNG_SEED"
+        seed = os.environ.get(variable, "").strip()
+        return True, int(seed) if seed else None
+    except ValueError as error:
+        raise ValueError(f"{variable}: {error}") from None
+
+
 def _enable() -> None:
     global _pending
     if not (_pending and os.environ.get("FALTUNG_ENABLE")):
@@ -27,12 +42,15 @@ def _enable() -> None:
     try:
         if not enable_is_set():
             return
+        repeats, seed = _repeatable_variables()
         if os.environ.get("FALTUNG_RUN"):
             from faltung.cli.session import Session
 
             Session.inherited().start()
         else:
             faltung.enable()
+        if repeats:
+            faltung.repeatable(seed)
     except (ValueError, faltung.FaltungError) as error:
         # PyTorch would bury an exception under its advice to turn autoloading off.
         print(f"error: FALTUNG_ENABLE is set, but Faltung can't start: {error}", file=sys.stderr)

@@ -74,6 +74,9 @@ def _options_for(backend: Any, graph: Any, inputs: list[Any]) -> dict[str, Any]:
     def option(name: str) -> Any:
         return options[name] if name in options else operator.attrgetter(name)(compat.inductor_config)
 
+    # The switch sets this too, but newer releases keep it to the thread that turned the switch on.
+    if state.enabled_policy() and compat.deterministic_algorithms() and "deterministic" not in options:
+        options = options | {"deterministic": True}
     modules = [module for module in graph.modules() if hasattr(module, "graph")]
     if any(_CONVOLUTION.search(str(node.target)) for module in modules for node in module.graph.nodes):
         on_gpu = any(isinstance(value, Tensor) and value.is_cuda for value in inputs)

@@ -16,17 +16,23 @@ from faltung.pooling import aten, passes
 _ALREADY_REPEATABLE = ("max_pool2d_with_indices_backward", "avg_pool2d_backward")
 
 
-def _takes_over(name: str, dy: Tensor) -> bool:
+def is_deterministic() -> bool:
+    """For operators beside convolution, PyTorch's switch counts whatever the policy says."""
     policy = state.enabled_policy()
     if policy is None:
         return False
-    if torch.are_deterministic_algorithms_enabled():
-        return passes.has_kernels(dy.device)  # without them, PyTorch refuses what it can't repeat
-    if not (compat.cudnn_deterministic() if policy.deterministic is None else policy.deterministic):
+    by_policy = compat.cudnn_deterministic() if policy.deterministic is None else policy.deterministic
+    return by_policy or compat.deterministic_algorithms()
+
+
+def _takes_over(name: str, dy: Tensor) -> bool:
+    policy = state.enabled_policy()
+    if policy is None or not is_deterministic():
         return False
     if passes.has_kernels(dy.device):
         return True
-    if name not in _ALREADY_REPEATABLE and policy.deterministic:
+    # Under its own switch, PyTorch refuses what it can't repeat.
+    if name not in _ALREADY_REPEATABLE and policy.deterministic and not compat.deterministic_algorithms():
         raise FaltungError(
             f"the policy is deterministic, but a repeatable {name} needs Triton and an NVIDIA GPU of "
             f"compute capability 8.0 or later"

@@ -11,7 +11,7 @@ import torch
 from faltung import compat, forks, selection
 from faltung.calls import replay, state
 from faltung.calls.stepping_aside import leave_all_to_stock
-from faltung.hooks import convolution, fusing, pooling
+from faltung.hooks import convolution, fusing, pooling, scatters
 from faltung.policy import Policy, policy_from_environment
 
 _lock = forks.Lock()
@@ -38,6 +38,7 @@ def _prepare(fields: dict[str, Any]) -> Policy | None:
     selection.open_plan_file(policy)
     _register(convolution)
     _register(pooling)
+    _register(scatters)
     if policy.norms:
         from faltung.hooks import norms
 

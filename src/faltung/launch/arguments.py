@@ -67,6 +67,13 @@ class Multiple:
     of: int
 
 
+@dataclass(slots=True, unsafe_hash=True)
+class Long:
+    """A run-time int of 64 bits whatever its value, so that a small call and a huge one share a binary."""
+
+    value: int
+
+
 ONE = Const(1)
 Hinted = Const | Multiple | int
 

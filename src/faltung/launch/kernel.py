@@ -15,7 +15,7 @@ import torch
 
 from faltung import compat, recording
 from faltung.launch import compiler, driver, limits, requests
-from faltung.launch.arguments import Const, Multiple, Pointer, Scalar
+from faltung.launch.arguments import Const, Long, Multiple, Pointer, Scalar
 from faltung.launch.worker import Binary
 from faltung.problem import ALIGNMENT, Device
 
@@ -150,6 +150,8 @@ class Launch:
                     return (float if dtype.is_floating_point else int)(next(supplied))
                 case Multiple(number, factor):
                     assert number % factor == 0, "a false divisibility hint"
+                    return number
+                case Long(number):
                     return number
                 case Const(constant):
                     return tl.constexpr(constant)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from faltung.dtypes import TRITON_TYPES
-from faltung.launch.arguments import INT32_MAX, Const, Multiple, Pointer, Scalar, TensorMap
+from faltung.launch.arguments import INT32_MAX, Const, Long, Multiple, Pointer, Scalar, TensorMap
 from faltung.launch.worker import Path, Request
 from faltung.problem import ALIGNMENT, Device
 
@@ -56,6 +56,9 @@ def _flatten(values: Iterable[Any], traits: list[Any], parameters: Parameters) -
         elif kind is Multiple:
             traits += (len(parameters), Multiple, value.of, _LEAST <= value.value <= INT32_MAX)
             parameters.append(value.value)
+        elif kind is Long:
+            traits += (len(parameters), Long)
+            parameters.append(value.value)
         elif isinstance(value, tuple):
             traits += (len(parameters), kind, len(value))
             _flatten(value, traits, parameters)
@@ -95,6 +98,8 @@ def _request(
             case Multiple(number, factor):
                 multiples.append((path, factor))
                 return type_of(number, path)
+            case Long():
+                return "i64"
             case int() if not isinstance(value, bool):
                 return "i32" if _LEAST <= value <= INT32_MAX else "i64"
         constants.append((path, value.value if isinstance(value, Const) else value))

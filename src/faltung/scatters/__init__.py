@@ -1,0 +1,1 @@
+"""Repeatable kernels for operators in which PyTorch's GPU threads race to add or store into one place."""
