@@ -16,6 +16,7 @@ from torch import Tensor
 from faltung import compat
 from faltung.api.autograd import are_plain
 from faltung.calls import state
+from faltung.compat import hidden_from_dynamo
 from faltung.dtypes import FLOATS
 from faltung.errors import FaltungError
 from faltung.pooling import passes
@@ -39,8 +40,9 @@ def _diverting(
     to_operator: Callable[..., Tensor], decomposition: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     @functools.wraps(decomposition)
+    @hidden_from_dynamo
     def diverted(x: Tensor, *arguments: Any, **named: Any) -> Tensor:
-        if not (torch.compiler.is_compiling() or named) and _has_kernels(x):
+        if not (torch.compiler.is_dynamo_compiling() or named) and _has_kernels(x):
             # The decomposition takes some calls that the operator rejects, and words the errors for the rest.
             with contextlib.suppress(RuntimeError):
                 return to_operator(x, *arguments)

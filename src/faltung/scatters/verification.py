@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from faltung.launch.compiler import CompileError
-from faltung.launch.kernel import collecting
-from faltung.norms.verification import Verdict
+from faltung.launch.kernel import Compilations, collecting
 from faltung.problem import Device, TensorSpec
 from faltung.scatters.jobs import Pass
+
+
+class Verdict(NamedTuple):
+    compilations: Compilations
+    fault: str | None
+
 
 verdicts: dict[tuple[Pass, Device], Verdict] = {}
 
