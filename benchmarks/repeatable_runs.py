@@ -253,11 +253,9 @@ def operator_cases(device: str) -> Iterator[tuple[str, Callable[..., Tensor], li
         yield f"grid_sample {rank}d", sample, [x, grid + draw(grid.shape) / (4 * length)]
     yield "grid_sample 3d, one pixel", sample, [x, torch.zeros_like(grid)]
     yield "cross_entropy", F.cross_entropy, [images, images.argmax(1)]
-    yield (
-        "max_unpool",
-        partial(F.max_unpool2d, kernel_size=2),
-        list(F.max_pool2d(images, 2, return_indices=True)),
-    )
+    if device == "cuda":  # on a CPU it stays with PyTorch, whose switch refuses it
+        pooled = F.max_pool2d(images, 2, return_indices=True)
+        yield "max_unpool", partial(F.max_unpool2d, kernel_size=2), list(pooled)
 
 
 def both_passes(function: Callable[..., Tensor], tensors: list[Tensor]) -> Callable[[], Any]:

@@ -77,7 +77,7 @@ def test_pytorch_rejects_what_it_would(device, kernels):
     for call in calls:
         with pytest.raises(RuntimeError) as stock:
             call()
-        with deterministic(), pytest.raises(stock.type):
+        with faltung.enabled(deterministic=True), pytest.raises(stock.type):
             call()
     assert kernels == []
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from faltung.scatters import grid_sampling, interpolation, nll_loss, replication, unpooling
+from faltung.scatters import grid_sampling, interpolation, nll_loss, replication, unpooling, verification
 from scatters.checks import channels_last, check, deterministic, leaf, randn, results_of
 
 F16, F32, F64 = torch.float16, torch.float32, torch.float64
@@ -184,6 +184,7 @@ def test_cross_entropy(size, settings, weighted, dtype, device, kernels):
 
 def test_a_loss_reads_its_tensors_where_they_lie(device, kernels, monkeypatch):
     monkeypatch.setattr(nll_loss, "_MERGED_ROWS", 2)  # so that merging takes several steps
+    monkeypatch.setattr(verification, "verdicts", {})
 
     def loss(x, labels, weight):
         return F.nll_loss(x[:, 1:, :, ::2], labels.mT, weight[1::2])

@@ -73,7 +73,9 @@ def filter_norms(
     position = _whole_within(source - support, size, output.dtype)
     last = _whole_within(source + support + 1, size, output.dtype)
     total = tl.zeros(output.shape, dtype)
-    for _ in range(tl.max(last - position) + 1):
+    steps = tl.max(last - position) + 1
+    while steps > 0:
+        steps -= 1
         total += tl.where(position <= last, _smoothing((position.to(dtype) - source) * shrink, CUBIC), 0)
         position += 1
     tl.store(norms + output, 1 / tl.where(total == 0, 1, total), live)
@@ -110,7 +112,9 @@ def interpolation_gradient(
     last = tl.where(
         position == size - 1, outputs - 1, _whole_within(middle + radius, outputs, position.dtype)
     )
-    for _ in range(tl.max(last - output) + 1):
+    steps = tl.max(last - output) + 1
+    while steps > 0:
+        steps -= 1
         source = _source(output, scale, centre)
         if norms is None:
             weight = _weight(position, source, size, CUBIC)

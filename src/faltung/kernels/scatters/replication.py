@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from faltung.kernels.pooling.tiles import locate, summand
+from faltung.kernels.pooling.tiles import counter, locate, summand
 from faltung.kernels.shared.common import offset_of
 
 
@@ -35,10 +35,15 @@ def replication_gradient(
     corner = dy + offset_of(plane + (front, top, left), dy_strides)
     deepest, highest, widest = tl.max(depth), tl.max(height), tl.max(width)
     total = summand(tl.zeros(live.shape, dy.dtype.element_ty))
-    for d in range(deepest):
-        for h in range(highest):
-            in_box = live & (d < depth) & (h < height)
-            for w in range(widest):
+    d = counter(WIDE)
+    while d < deepest:
+        h = counter(WIDE)
+        while h < highest:
+            in_box, w = live & (d < depth) & (h < height), counter(WIDE)
+            while w < widest:
                 offset = d * dy_strides[2] + h * dy_strides[3] + w * dy_strides[4]
                 total += summand(tl.load(corner + offset, in_box & (w < width), 0))
+                w += 1
+            h += 1
+        d += 1
     tl.store(dx + offset_of(plane + point, dx_strides), total.to(dx.dtype.element_ty), live)
