@@ -125,6 +125,7 @@ OPTIONAL = {
     "OpOverload": Private("torch._ops:OpOverload"),
     "TorchDispatchMode": Private("torch.utils._python_dispatch:TorchDispatchMode"),
     "TracingContext": Private("torch._guards:TracingContext"),
+    "alert_not_deterministic": Private("torch._prims_common:alert_not_deterministic"),
     "c_shims": Private("torchgen.aoti.fallback_ops:inductor_fallback_ops"),
     "destroy_library": Private("torch:library.Library._destroy"),
     "find_schema": Private("torch:_C._get_schema"),
@@ -135,11 +136,13 @@ OPTIONAL = {
     "inductor_state": Private("torch._inductor.virtualized:V"),
     "install_guard": Private("torch._dynamo.guards:install_guard"),
     "int_mm": Private("torch:_int_mm"),
+    "interpolate_by_indexing": Private("torch._decomp.decompositions:_upsample_linear_vec"),
     "is_transformed": Private("torch:_C._functorch.is_functorch_wrapped_tensor"),
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
     "lowerings": Private("torch._inductor.lowering:lowerings"),
     "profiler_is_on": Private("torch:_C._autograd._profiler_enabled"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
+    "replicate_by_indexing": Private("torch._decomp.decompositions:_replication_pad"),
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
     "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
     "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
@@ -164,6 +167,12 @@ def __getattr__(name: str) -> Any:
         raise FaltungError(_lacks([name]))
     globals()[name] = found
     return found
+
+
+def replace(name: str, value: Any) -> None:
+    """Set a module's private attribute. Once read, `compat.<name>` stays the original."""
+    module, _, attribute = _NAMES[name].path.partition(":")
+    setattr(importlib.import_module(module), attribute, value)
 
 
 def _lacks(names: list[str]) -> str:
