@@ -34,6 +34,7 @@ TESTS = (
     "tests/algorithms/test_tf32.py",
     "tests/norms/test_norm_operators.py",
     "tests/pooling/test_pool_passes.py",
+    "tests/scatters/test_scatter_values.py",
 )
 CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 MOST_LAUNCHES = 40  # a test with more repeats itself, and would take minutes under racecheck

@@ -46,7 +46,7 @@ _SWITCH_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _PREFIX = "FALTUNG_"
-_OTHER_VARIABLES = ("enable", "replay", "run")  # beside the fields'
+_OTHER_VARIABLES = ("enable", "repeatable", "replay", "run", "seed")  # beside the fields'
 reported_variables: set[str] = set()
 
 
@@ -124,11 +124,11 @@ def variable_of(name: str) -> str:
     return _PREFIX + name.upper()
 
 
-def enable_is_set() -> bool:
+def switch_is_set(variable: str) -> bool:
     try:
-        return _switch(os.environ.get("FALTUNG_ENABLE", "").strip() or False)
+        return _switch(os.environ.get(variable, "").strip() or False)
     except ValueError as error:
-        raise ValueError(f"FALTUNG_ENABLE: {error}") from None
+        raise ValueError(f"{variable}: {error}") from None
 
 
 def warn_of_unknown_variables() -> None:

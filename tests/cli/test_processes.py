@@ -161,3 +161,26 @@ def test_tune_under_torchrun_divides_the_layers_and_exports_them_all(python, tmp
     assert {row["source"] for row in rows} == {"measured"}
     exported = json.loads((tmp_path / "plans.json").read_text())["plans"]
     assert sorted(plan["choice"] for plan in exported) == sorted(row["chosen"] for row in rows)
+
+
+REPEATING = """
+import multiprocessing, torch, faltung
+
+def show():
+    switches = torch.are_deterministic_algorithms_enabled(), faltung.enabled_policy().deterministic
+    print(torch.initial_seed(), *switches)
+
+if __name__ == "__main__":
+    faltung.enable()
+    show()
+    multiprocessing.get_context("spawn").Process(target=show).start()
+"""
+
+
+def test_a_repeatable_run_reaches_the_script_and_its_child(python, tmp_path):
+    (script := tmp_path / "job.py").write_text(REPEATING)
+    code, output, errors = python("-m", "faltung", "run", "--repeatable", "--seed", "7", str(script))
+    assert (code, output.splitlines()) == (0, ["7 True True"] * 2) and "unknown variable" not in errors
+    for flags in (["--seed", "7"], ["--repeatable", "--compare"], ["--repeatable", "--no-deterministic"]):
+        code, output, errors = python("-m", "faltung", "run", *flags, str(script))
+        assert (code, output) == (2, "") and "--repeatable" in errors

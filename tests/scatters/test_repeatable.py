@@ -92,7 +92,7 @@ def test_a_child_process_follows_the_variables():
 
 @pytest.mark.parametrize(
     ("switch", "seed", "named"),
-    [("maybe", "", "FALTUNG_REPEATABLE"), ("1", "x", "FALTUNG_SEED"), ("1", "-1", "seed")],
+    [("maybe", "", "FALTUNG_REPEATABLE"), ("1", "x", "FALTUNG_SEED"), ("1", "-1", "FALTUNG_SEED")],
 )
 def test_a_bad_variable_stops_the_process(switch, seed, named, monkeypatch, capsys):
     monkeypatch.setattr(autoload, "_pending", True)

@@ -15,19 +15,16 @@ _pending = True
 _open_imports = 0
 
 
-def _repeatable_variables() -> tuple[bool, int | None]:
-    """Whether FALTUNG_REPEATABLE is on, and FALTUNG_SEED."""
-    from faltung.policy import _switch
+def repeat_if_asked() -> None:
+    """By FALTUNG_REPEATABLE and FALTUNG_SEED."""
+    import faltung
+    from faltung.policy import switch_is_set
 
-    variable = "FALTUNG_REPEATABLE"
-    try:
-        if not _switch(os.environ.get(variable, "").strip() or False):
-            return False, None
-        variable = "FALTUNG_SEED"
-        seed = os.environ.get(variable, "").strip()
-        return True, int(seed) if seed else None
-    except ValueError as error:
-        raise ValueError(f"{variable}: {error}") from None
+    if switch_is_set("FALTUNG_REPEATABLE"):
+        seed = os.environ.get("FALTUNG_SEED", "").strip()
+        if seed and not seed.isdecimal():
+            raise ValueError(f"FALTUNG_SEED: expected a whole number, 0 or more, not {seed!r}")
+        faltung.repeatable(int(seed) if seed else None)
 
 
 def _enable() -> None:
@@ -37,20 +34,18 @@ def _enable() -> None:
     _pending = False
 
     import faltung
-    from faltung.policy import enable_is_set
+    from faltung.policy import switch_is_set
 
     try:
-        if not enable_is_set():
+        if not switch_is_set("FALTUNG_ENABLE"):
             return
-        repeats, seed = _repeatable_variables()
         if os.environ.get("FALTUNG_RUN"):
             from faltung.cli.session import Session
 
             Session.inherited().start()
         else:
             faltung.enable()
-        if repeats:
-            faltung.repeatable(seed)
+        repeat_if_asked()
     except (ValueError, faltung.FaltungError) as error:
         # PyTorch would bury an exception under its advice to turn autoloading off.
         print(f"error: FALTUNG_ENABLE is set, but Faltung can't start: {error}", file=sys.stderr)

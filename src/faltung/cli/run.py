@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Context, Option
 
+from faltung import autoload
 from faltung.bench.noise import FEWEST_SAMPLES
 from faltung.cli.options import PolicyFlags, check_writable
 from faltung.cli.output import fail
@@ -31,6 +32,15 @@ def run(
     is_module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
     record: Annotated[
         Path | None, Option(metavar="FILE", help="Save the layers that ran, as CSV.", show_default=False)
+    ] = None,
+    repeatable: Annotated[
+        bool, Option("--repeatable", help="Make the whole run give the same bits every time.")
+    ] = False,
+    seed: Annotated[
+        int | None,
+        Option(
+            metavar="N", min=0, max=2**32 - 1, help="Seed a repeatable run's generators.", show_default=False
+        ),
     ] = None,
     compare: Annotated[
         bool, _comparing("--compare", help="Have stock PyTorch and Faltung take turns at the script's steps.")
@@ -64,6 +74,13 @@ def run(
         check_writable(record, "--record")
     if not compare and (compare_steps or report or as_json):
         fail("--compare-steps, --report and --json need --compare")
+    if seed is not None and not repeatable:
+        fail("--seed needs --repeatable")
+    if repeatable and (compare or flags.deterministic is False):
+        fail(f"--repeatable can't hold with {'--compare' if compare else '--no-deterministic'}")
+    if repeatable:
+        flags = replace(flags, deterministic=True)
+        os.environ.update({"FALTUNG_REPEATABLE": "1"} | ({} if seed is None else {"FALTUNG_SEED": str(seed)}))
     for path in report or ():
         if path.suffix.lower() not in (".html", ".htm", ".json"):
             fail(f"--report takes an .html or a .json file, not {path}")
@@ -87,4 +104,5 @@ def run(
         reports=tuple(str(path.absolute()) for path in report or ()),
         as_json=as_json,
     ).start()
+    autoload.repeat_if_asked()
     context.obj.append(functools.partial(run_as_main, target, arguments, is_module))
