@@ -4,10 +4,14 @@
 
 A plain run first notes which tests launch which kernels, and fills Triton's cache. The exit code is 1 on any
 finding or failed test, or if some kernel never ran under a tool. This file is also those runs' pytest plugin.
+
+One kind of report is counted but excused. `warp_specialize` hands each warp its role and arguments through
+shared memory, between barriers that warps reach from different places. racecheck doesn't see those barriers.
 """
 
 import argparse
 import ast
+import functools
 import json
 import os
 import random
@@ -36,7 +40,7 @@ TESTS = (
     "tests/pooling/test_pool_passes.py",
     "tests/scatters/test_scatter_values.py",
 )
-CLEAN = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
+SUMMARIES = {"memcheck": r"ERROR SUMMARY: (\d+) error", "racecheck": r"RACECHECK SUMMARY: (\d+) hazard"}
 MOST_LAUNCHES = 40  # a test with more repeats itself, and would take minutes under racecheck
 
 _launched: list[str] = []
@@ -77,10 +81,14 @@ class Run(NamedTuple):
     launches: dict[str, list[str]]  # by passed test
 
 
+@functools.cache
+def _trees() -> dict[Path, ast.Module]:
+    return {path: ast.parse(path.read_text()) for path in sorted(ROOT.glob("src/faltung/kernels/**/*.py"))}
+
+
 def kernels() -> list[str]:
     """The jitted functions that no other one uses."""
-    source = ROOT / "src"
-    trees = {path: ast.parse(path.read_text()) for path in sorted(source.glob("faltung/kernels/**/*.py"))}
+    source, trees = ROOT / "src", _trees()
     used = {node.id for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.Name)}
     return [
         ".".join((*path.relative_to(source).with_suffix("").parts, node.name))
@@ -92,13 +100,37 @@ def kernels() -> list[str]:
     ]
 
 
-def run_tests(prefix: list[str], arguments: list[str]) -> Run:
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "benchmarks"), str(ROOT / "src"), *sys.path]),
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that memcheck knows where each tensor ends
-        "LOCAL_WORLD_SIZE": str(os.cpu_count()),  # one compiler process each
-        "OMP_NUM_THREADS": "1",
-    }
+def is_handover(race: str) -> bool:
+    """Triton gives the handover's reads the kernel's first line, and its writes any line of the kernel."""
+    accesses = re.findall(r"(Read|Write) access at \S+(?: in (\S+):(\d+))?", race)
+    return any(kind == "Read" for kind, _, _ in accesses) and any(
+        all(
+            file
+            and str(path).endswith(file)
+            and node.lineno <= int(line) <= (node.lineno if kind == "Read" else node.end_lineno)
+            for kind, file, line in accesses
+        )
+        for path, tree in _trees().items()
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef) and "gl.warp_specialize(" in ast.unparse(node)
+    )
+
+
+def handovers(run: Run) -> int:
+    return sum(map(is_handover, run.output.split("Race reported between")[1:]))
+
+
+def run_tests(prefix: list[str], arguments: list[str], **variables: str) -> Run:
+    environment = (
+        os.environ
+        | variables
+        | {
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "benchmarks"), str(ROOT / "src"), *sys.path]),
+            "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # so that memcheck knows where each tensor ends
+            "LOCAL_WORLD_SIZE": str(os.cpu_count()),  # one compiler process each
+            "OMP_NUM_THREADS": "1",
+        }
+    )
     with tempfile.NamedTemporaryFile("r") as notes:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "sanitize", f"--launches={notes.name}"]
         done = subprocess.run(
@@ -130,15 +162,18 @@ def sample(launches: dict[str, list[str]], count: int, seed: int) -> list[str]:
 
 def sanitize(sanitizer: str, tool: str, tests: list[str]) -> Run:
     names = sorted({kernel.rpartition(".")[2] for kernel in kernels()})
-    prefix = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--target-processes", "application-only"]
+    prefix = [sanitizer, "--tool", tool, "--print-limit", "0", "--strip-paths", "no"]
+    prefix += ["--target-processes", "application-only"]
     prefix += ["--report-api-errors", "no"]  # libraries probe the driver with calls that may fail
     prefix += [word for name in names for word in ("--kernel-name", f"kne={name}")]
-    return run_tests(prefix, tests)
+    return run_tests(prefix, tests, **({"TRITON_DISABLE_LINE_INFO": "0"} if tool == "racecheck" else {}))
 
 
 def report(tool: str, runs: list[Run]) -> bool:
     """Print what one tool found, and say whether that is nothing."""
-    failed = [run for run in runs if run.status or CLEAN[tool] not in run.output]
+    failed = [
+        run for run in runs if run.status or re.findall(SUMMARIES[tool], run.output) != [str(handovers(run))]
+    ]
     ran = {kernel for run in runs for seen in run.launches.values() for kernel in seen}
     missing = [kernel for kernel in kernels() if kernel not in ran]
     for run in failed:
@@ -149,6 +184,8 @@ def report(tool: str, runs: list[Run]) -> bool:
     print(
         f"{tool}: {tests} tests of {len(ran)} kernels passed; {len(failed)} of {len(runs)} processes failed"
     )
+    if excused := sum(map(handovers, runs)):
+        print(f"{tool}: {excused} reports are of warp_specialize's handover")
     return not (failed or missing)
 
 
@@ -167,11 +204,11 @@ def main(argv: list[str] | None = None) -> int:
             print(f"Tests fail without the sanitizer:\n{run.output[-1500:]}")
     launches = {test: seen for run in plain for test, seen in run.launches.items()}
     tests = sample(launches, options.tests_per_kernel, options.seed)
-    shares = min(len(tests), max(1, options.processes // len(CLEAN)))
+    shares = min(len(tests), max(1, options.processes // len(SUMMARIES)))
     with ThreadPoolExecutor(options.processes) as pool:
         futures = {
             tool: [pool.submit(sanitize, options.sanitizer, tool, tests[i::shares]) for i in range(shares)]
-            for tool in CLEAN
+            for tool in SUMMARIES
         }
     clean = [report(tool, [future.result() for future in runs]) for tool, runs in futures.items()]
     return int(not all(clean) or any(run.status for run in plain))

@@ -38,3 +38,26 @@ def test_sanitizing_fails_on_a_finding_or_a_kernel_that_never_ran(script):
     assert not sanitize.report("racecheck", [clean._replace(output="RACECHECK SUMMARY: 1 hazard displayed")])
     assert not sanitize.report("racecheck", [clean._replace(status=1)])
     assert not sanitize.report("racecheck", [clean._replace(launches={"test": kernels[1:]})])
+
+
+def test_only_the_handover_to_specialised_warps_is_excused(script):
+    from faltung.kernels.sliding import convolve
+
+    sanitize, path = script("sanitize"), Path(convolve.__file__)
+    lines = path.read_text().splitlines()
+    start, inner = (
+        lines.index(f"def {name}") + 1 for name in ("convolve(", "_channel_of(column, RUN: gl.constexpr):")
+    )
+
+    def is_clean(*accesses):
+        places = [
+            f"{kind} access at convolve+0x10" + f" in {path}:{line}" * bool(line) for kind, line in accesses
+        ]
+        output = f"Race reported between {' and '.join(places)}\nRACECHECK SUMMARY: 1 hazard displayed"
+        return sanitize.report("racecheck", [sanitize.Run(0, output, {"test": sanitize.kernels()})])
+
+    assert is_clean(("Read", start), ("Write", start), ("Write", len(lines)))
+    assert not is_clean(("Read", start), ("Write", inner))
+    assert not is_clean(("Read", len(lines)), ("Write", start))
+    assert not is_clean(("Write", start), ("Write", start))
+    assert not is_clean(("Read", None), ("Write", None))
