@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 import faltung
 from faltung.bench.contest import machine
+from faltung.calls import table
 from faltung.norms import planning, verification
 
 NORMS_A_NETWORK = 3
@@ -107,6 +108,7 @@ def main() -> None:
             row = {"norm": name, "dtype": str(dtype), "furthest_in_deviations": round(outlying(operands), 1)}
             row["stock"] = errors(results(operands, device, dtype, dtype), exact)
             verification.verdicts.clear()
+            table.clear()
             with faltung.enabled():
                 row["faltung"] = errors(results(operands, device, dtype, dtype), exact)
             faults = [verdict.fault for verdict in verification.verdicts.values()]

@@ -46,6 +46,7 @@ CASES = [
     Case("group", (16, 512, 8, 8), autocast=True),
     Case("instance", (2, 32, 128, 128, 128), autocast=True),
     Case("instance", (2, 64, 64, 64, 64), channels_last=True, autocast=True),
+    Case("instance", (2, 64, 64, 64, 64), channels_last=True),
     Case("instance", (8, 64, 256, 256), F32),
     Case("batch", (128, 256, 56, 56), F32),
     Case("batch", (128, 1024, 14, 14), F32),
@@ -56,6 +57,8 @@ CASES = [
     Case("batch", (256, 672, 14, 14), channels_last=True, autocast=True),
     Case("batch", (128, 256, 56, 56), channels_last=True, training=False),
     Case("batch", (8, 64, 28, 28), F32),
+    Case("batch", (32, 64, 28, 28), F32),
+    Case("batch", (8, 64, 28, 28), autocast=True),
 ]
 
 
@@ -63,7 +66,9 @@ def _module(case: Case) -> nn.Module:
     channels, rank = case.shape[1], len(case.shape) - 2
     if case.norm == "group":
         return nn.GroupNorm(min(32, channels // 4), channels)
-    return getattr(nn, f"{case.norm.title()}Norm{rank}d")(channels, affine=True)
+    module = getattr(nn, f"{case.norm.title()}Norm{rank}d")(channels, affine=True)
+    module.num_batches_tracked = None  # counting is a launch of the module's, and no part of the operator
+    return module
 
 
 def _passes(case: Case, module: nn.Module, x: Tensor) -> dict[str, tuple[Callable[[], Any], int]]:

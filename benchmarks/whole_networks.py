@@ -43,6 +43,7 @@ Fields = dict[str, Any] | None  # of a policy; None is stock
 Sides = dict[str, Fields]
 Tensors = dict[str, dict[str, Tensor]]
 WARM_STEPS, ROUNDS, STEPS = 2, 5, 3
+MOST_ROUNDS, STEADY = 15, 1.03
 WARMING_PROCESSES = 5  # more would not fit on the GPU
 COSTLIEST_KERNELS = 12
 # A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
@@ -212,6 +213,13 @@ def warmed_up(stepper: Stepper) -> dict[str, Any]:
     return record
 
 
+def has_enough_rounds(rounds_ms: list[float], is_gpu: bool) -> bool:
+    """Steps that wait for the host scatter, and get more."""
+    if len(rounds_ms) < (ROUNDS if is_gpu else 1):
+        return False
+    return len(rounds_ms) >= MOST_ROUNDS or max(rounds_ms) < STEADY * min(rounds_ms)
+
+
 def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
     stepper, is_gpu = prepared(name, device, compiled=False), device == "cuda"
     records: dict[str, dict[str, Any]] = {}
@@ -226,7 +234,7 @@ def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
         else:
             record |= comparison(tensors, stock, nudged, stepper.rounding)
     compiler.wait_for_all()
-    for _ in range(ROUNDS if is_gpu else 1):
+    while not has_enough_rounds(records["stock"]["rounds_ms"], is_gpu):
         for each, record in records.items():
             with side(sides[each]):
                 record["rounds_ms"].append(stepper.milliseconds(STEPS if is_gpu else 1))

@@ -87,3 +87,14 @@ def test_second_derivatives(device):
     new = maker(device, grad=True)
     with faltung.enabled(channels_last=True):
         assert torch.autograd.gradgradcheck(F.conv1d, (new(2, 2, 4), new(2, 2, 2), new(2)), fast_mode=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rank", "groups"), [(2, 1), (2, 2), (2, 8), (3, 1), (3, 8)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_channels_last_input_stays_so_whoever_calls(rank, groups, dtype):
+    new, convolve = maker("cuda", dtype, grad=True), getattr(F, f"conv{rank}d")
+    tensors = new(2, *[5] * rank, 8).movedim(-1, 1), new(8, 8 // groups, *[3] * rank)
+    with faltung.enabled(channels_last=True):
+        y, dx, *_ = step(lambda x, w: convolve(x, w, groups=groups), tensors)
+    assert is_channels_last(y) and is_channels_last(dx)

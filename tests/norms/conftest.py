@@ -25,7 +25,7 @@ def _cudnn_backward(x, dy, weight, running_mean, running_var, mean, rstd, eps, r
 
 
 @pytest.fixture
-def hooks(device):
+def hooks(device, monkeypatch):
     """Call it to have the overrides on the CPU too, where there is no GPU, over a stand-in for cuDNN."""
     switch.remove_overrides()
     table.clear()
@@ -43,6 +43,7 @@ def hooks(device):
                     torch.library._impls -= cudnn._op_impls  # torch 2.11 allows one Python kernel a key
                     cudnn._op_impls.clear()
                     norms.register(library, "CPU")
+                monkeypatch.setattr(norms, "register", lambda library: None)  # some keys are for all devices
 
         yield register
         for name in norms.OPERATORS:

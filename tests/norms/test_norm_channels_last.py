@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import faltung
-from faltung.hooks import channels_last_norms
 from faltung.problem import TensorSpec
 from norms.checks import BACKWARD, FORWARD, assert_rounded, exactly, laid_out, randn
 
@@ -35,12 +34,6 @@ CASES = {
     "batch in evaluation": (lambda: nn.BatchNorm1d(4).eval(), (2, 4, 6), "last", False, "last"),
     "batch": (lambda: nn.BatchNorm2d(4), (2, 4, 2, 3), "first", False, "first"),
 }
-
-
-@pytest.fixture(autouse=True)
-def hooks_on_the_cpu(device, kernels, monkeypatch):
-    register = channels_last_norms.register
-    monkeypatch.setattr(channels_last_norms, "register", lambda library: register(library, device.upper()))
 
 
 def results(module, x):
@@ -88,7 +81,7 @@ def test_a_channels_last_input_is_not_copied(module, mode, device, kernels):
 
 
 @pytest.mark.parametrize("module", [nn.GroupNorm(2, 8), nn.InstanceNorm2d(8)], ids=["group", "instance"])
-def test_exports_and_other_devices_are_as_without_faltung(module, device):
+def test_exports_and_other_devices_are_as_without_faltung(module, device, hooks, any_size):
     module, x = copy.deepcopy(module).to(device), randn(2, 8, 4, 6).to(device)
 
     def traced():
@@ -99,5 +92,6 @@ def test_exports_and_other_devices_are_as_without_faltung(module, device):
         return [[node.target for node in graph.nodes] for graph in graphs], on_meta.stride()
 
     expected = traced()
+    hooks()
     with faltung.enabled(channels_last=True):
         assert traced() == expected

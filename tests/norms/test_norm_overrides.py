@@ -126,6 +126,19 @@ def test_autocast_reads_the_half_input_in_place(name, layout, device, kernels):
         assert [(t.dtype, t.stride()) for t in results] == [(t.dtype, t.stride()) for t in stock]
 
 
+@pytest.mark.parametrize("name", ["group", "instance"])
+def test_a_channels_last_input_is_read_in_place_without_autocast(name, device, kernels):
+    module, twin = made(name, device)
+    x, saved = laid_out(randn(*SHAPE).to(device), "last"), []
+    with enabled(), torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        results = step(module, x)
+    assert_like_twin(results, twin, x)
+    assert kernels == FORWARD + BACKWARD
+    assert [each.data_ptr() for each in saved if each.dim() == 4] == [x.data_ptr()]
+    if device == "cuda":
+        assert [t.stride() for t in results] == [t.stride() for t in step(module, x)]
+
+
 def test_gaps_between_samples_change_no_bit(device, kernels):
     """Alone, a sample has no gaps, and is read where it lies."""
     x = laid_out(randn(4, 16, 12, 12).to(device, BF16), "last")[::2]

@@ -4,6 +4,7 @@ Autocast makes a float32 copy for group norm. Instance norm makes a channels-fir
 before torch 2.14. A kernel at the device's key would stop `torch.export` from decomposing these operators.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -69,15 +70,16 @@ def _instance_norm(
     return autograd.group_norm(x, weight, bias, x.shape[1], eps, x.dtype, channels_last)
 
 
+_COPY_CHANNELS_LAST = ("instance_norm", *["group_norm"] * (torch.__version__ < "2.14"))
 # Each gives None for a call that it leaves to PyTorch.
-ATTEMPTS: dict[str, Callable[..., Tensor | None]] = {
+_ATTEMPTS: dict[str, Callable[..., Tensor | None]] = {
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
 }
 
 
 def _autocast_override(name: str, key: str) -> Callable[..., Tensor]:
-    operator, attempt = getattr(torch.ops.aten, name).default, ATTEMPTS[name]
+    operator, attempt = getattr(torch.ops.aten, name).default, _ATTEMPTS[name]
     casts = operator.has_kernel_for_dispatch_key(getattr(compat.DispatchKey, key))
     stock = torch.library.get_kernel(operator, key) if casts else None
 
@@ -95,6 +97,34 @@ def _autocast_override(name: str, key: str) -> Callable[..., Tensor]:
     return override
 
 
-def register_for_autocast(library: torch.library.Library, key: str) -> None:
-    for name in ATTEMPTS:
+def _plain_override(name: str, stock: Callable[..., Tensor], device: str) -> Callable[..., Tensor]:
+    attempt = _ATTEMPTS[name]
+
+    @hidden_from_dynamo
+    def override(keys: Any, *values: Any) -> Tensor:
+        x, y = values[0], None
+        if (policy := state.active.policy) is not None and x.device.type == device:
+            channels_last = policy.channels_last and is_eager()
+            if channels_last or (are_plain([x]) and not x.is_contiguous()):
+                y = attempt(policy, False, channels_last, *values)
+        return stock(keys, *values) if y is None else y
+
+    return override
+
+
+def _past_backend_select(operator: Any, keys: Any, *values: Any) -> Tensor:
+    return operator.redispatch(keys.remove(compat.DispatchKey.BackendSelect), *values)
+
+
+def register(library: torch.library.Library, key: str) -> None:
+    for name in _ATTEMPTS:
         library.impl(name, _autocast_override(name, f"Autocast{key}"), f"Autocast{key}", with_keyset=True)
+    # Every call of these then enters Python. Inference mode skips autograd's key, but not BackendSelect.
+    for name in _COPY_CHANNELS_LAST:
+        operator = getattr(torch.ops.aten, name).default
+        stocks: dict[str, Callable[..., Tensor]] = {
+            f"Autograd{key}": torch.library.get_kernel(operator, f"Autograd{key}").call_boxed,
+            "BackendSelect": functools.partial(_past_backend_select, operator),
+        }
+        for at, stock in stocks.items():
+            library.impl(name, _plain_override(name, stock, key.lower()), at, with_keyset=True)

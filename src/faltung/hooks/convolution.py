@@ -174,6 +174,13 @@ _BY_CALLER = {
 }
 
 
+def _stays_channels_last(a: Any) -> bool:
+    """Whether cuDNN's results would be channels-last, so that native code may replay it for any caller."""
+    x = a.x
+    has_cudnns_layout = x.is_cuda and (x.dim() == 4 or (x.dim() == 5 and a.groups == 1))
+    return has_cudnns_layout and x.dtype != torch.float64 and x.shape[1] > x.stride(1) == 1 < x.stride(-1)
+
+
 def _override(name: str) -> Callable[..., Any]:
     operator, pick, is_outermost = OPERATORS[name], _BY_CALLER.get(name), name == "convolution"
 
@@ -184,7 +191,9 @@ def _override(name: str) -> Callable[..., Any]:
             return stock_kernel(name, values[0].is_cuda)(*values)
         if (policy := state.active.policy) is None or inside_stock.depth:
             return _stock(name, values)
-        return serve(pick() if policy.channels_last and pick else operator, values)
+        if policy.channels_last and pick and not _stays_channels_last(operator.arguments._make(values)):
+            return serve(pick(), values)
+        return serve(operator, values)
 
     return override
 

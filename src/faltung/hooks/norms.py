@@ -33,7 +33,7 @@ def _stock(name: str, values: Sequence[Any]) -> Any:
 
 
 def _job(name: str, call: Call) -> Job | None:
-    is_wanted = planning.is_wanted(call.arguments.x, call.settings.enabled.policy)
+    is_wanted = planning.is_wanted(call.arguments.x, call.settings.enabled.policy, name)
     return aten.NORMS[name].read(call.arguments) if is_wanted else None
 
 
@@ -60,7 +60,7 @@ def _plan(name: str, call: Call, channels_last: bool = False) -> Planned | None:
     planning.note_lapse(
         call.settings.enabled.policy, x, f"Faltung has no kernels for this {name} of {x.dtype}"
     )
-    return _plan_stock(name, call.arguments) if planning.is_small(x) else None
+    return _plan_stock(name, call.arguments) if planning.is_small(x, name) else None
 
 
 def _leave_to_stock(name: str, call: Call) -> Any:
@@ -80,6 +80,14 @@ OPERATORS = {
 }
 
 
+def _may_change_layout(name: str, values: Sequence[Any]) -> bool:
+    """Under `channels_last`. Batch norm's results have x's layout already, but for some of its gradients."""
+    if name == "native_batch_norm_backward":
+        a = OPERATORS[name].arguments._make(values)
+        return not (a.training and a.x.dim() > 3)
+    return "group" in name
+
+
 def _override(name: str) -> Callable[..., Any]:
     operator = OPERATORS[name]
     pick = by_caller(operator, functools.partial(_plan, name, channels_last=True))
@@ -88,7 +96,9 @@ def _override(name: str) -> Callable[..., Any]:
     def override(*values: Any) -> Any:
         if (policy := state.active.policy) is None or not policy.norms:
             return _stock(name, values)
-        return serve(pick() if policy.channels_last else operator, values)
+        return serve(
+            pick() if policy.channels_last and _may_change_layout(name, values) else operator, values
+        )
 
     return override
 
@@ -103,4 +113,4 @@ def register(library: torch.library.Library, key: str = "CUDA") -> None:
         library.impl(name, _override(name), key)
         if key == replay.replayer.dispatch_key:
             replay.replayer.cover(f"aten::{name}", operator)
-    composite_norms.register_for_autocast(library, key)
+    composite_norms.register(library, key)

@@ -11,7 +11,7 @@ import torch
 from faltung import compat, forks, selection
 from faltung.calls import replay, state
 from faltung.calls.stepping_aside import leave_all_to_stock
-from faltung.hooks import channels_last_norms, convolution, fusing, norms, pooling, scatters
+from faltung.hooks import convolution, fusing, norms, pooling, scatters
 from faltung.policy import Policy, policy_from_environment
 
 _lock = forks.Lock()
@@ -41,8 +41,6 @@ def _prepare(fields: dict[str, Any]) -> Policy | None:
     _register(scatters)
     if policy.norms:
         _register(norms)
-    if policy.norms and policy.channels_last:
-        _register(channels_last_norms)
     return policy
 
 

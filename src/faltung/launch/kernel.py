@@ -84,7 +84,7 @@ class Launch:
         grid: tuple[int, ...],
         device: Device,
         arguments: dict[str, Any],
-        **options: int,  # Triton's: num_warps, num_stages, maxnreg
+        **options: int,  # Triton's: num_warps, num_stages, maxnreg, enable_fp_fusion
     ) -> None:
         if requests.parameters_of(kernel.fn).keys() != arguments.keys():
             names = sorted(requests.parameters_of(kernel.fn).keys() ^ arguments.keys())

@@ -35,7 +35,13 @@ def _are(shape: Ints, dtype: torch.dtype, x: Tensor, *tensors: Tensor | None) ->
 
 def are_parameters(x: Tensor, *vectors: Tensor | None) -> bool:
     """They have a value for each channel, and are all float32 or all of x's dtype."""
-    return any(_are((x.shape[1],), dtype, x, *vectors) for dtype in (torch.float32, x.dtype))
+    shape, device, dtypes = x.shape[1:2], x.get_device(), set()
+    for vector in vectors:  # a loop, since this runs in every call under autocast
+        if vector is not None:
+            if vector.shape != shape or vector.get_device() != device or not vector.is_contiguous():
+                return False
+            dtypes.add(vector.dtype)
+    return len(dtypes) < 2 and dtypes <= {torch.float32, x.dtype}
 
 
 def _is_gradient(a: Any, wanted: Any) -> bool:

@@ -34,6 +34,10 @@ class GroupNorm(torch.autograd.Function):
         return *serve(BACKWARD, values), None, None, None, None
 
 
+# `Function.apply` first deals with function transforms, which takes as long as a launch.
+_apply = super(torch.autograd.Function, GroupNorm).apply
+
+
 def group_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -46,5 +50,5 @@ def group_norm(
     """For valid arguments and plain tensors, outside forward-mode AD."""
     values = (x, weight, bias, groups, eps, dtype, channels_last)
     if may_differentiate(values[:3]):
-        return GroupNorm.apply(*values)
+        return _apply(*values)
     return serve(FORWARD, values + _NO_ACTIVATION)[0]

@@ -13,10 +13,13 @@ from faltung.integers import ceil_div
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, multiple
 from faltung.launch.kernel import Launch
 from faltung.norms.forms import BackwardForm, Form, ForwardForm, Sizes
-from faltung.norms.tiling import MERGE_TILE, WARPS, Tile, Tiling
+from faltung.norms.tiling import MERGE_TILE, MERGING_WARPS, WARPS, Tile, Tiling
 from faltung.problem import Device
 
 _SCRATCH, _NUMBER = Pointer(torch.float32), Scalar(torch.float32)
+# Several threads hold each sum, and any may store it. With a product fused into the first addition, their
+# last bits would differ. So the kernels name their own fused multiply-adds.
+_UNFUSED = {"enable_fp_fusion": False}
 
 
 def _vector(dtype: torch.dtype | None) -> Pointer | None:
@@ -57,7 +60,7 @@ def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: d
         FOLDED=tile.folded,
         ACROSS_BATCH=sizes.across_batch,
     )
-    options = {"num_warps": WARPS, "maxnreg": tile.registers}
+    options = {"num_warps": WARPS, "maxnreg": tile.registers, **_UNFUSED}
     return Launch(kernel, (tile.programs(sizes),), device, arguments | {"walk": walk}, **options)
 
 
@@ -85,7 +88,7 @@ class _Moments:
             "LANES": tiling.group_lanes,
         }
         grid = (ceil_div(sizes.statistics, per_program),)
-        self._merge = Launch(merge_moments, grid, device, arguments, num_warps=WARPS)
+        self._merge = Launch(merge_moments, grid, device, arguments, num_warps=MERGING_WARPS, **_UNFUSED)
         self._new_partials = _scratch(2 * sizes.samples * sizes.channels * tile.parts(sizes), device)
         self._new_statistics = _scratch(sizes.statistics, device)
 
@@ -161,7 +164,14 @@ def _merging_sums(form: BackwardForm, sizes: Sizes, tiling: Tiling, device: Devi
         "GROUP_TILE": (Const(groups), Const(tiling.group_lanes)),
         "CHANNEL_TILE": (Const(channels), Const(tiling.channel_lanes)),
     }
-    return Launch(merge_sums, (group_programs + channel_programs,), device, arguments, num_warps=WARPS)
+    return Launch(
+        merge_sums,
+        (group_programs + channel_programs,),
+        device,
+        arguments,
+        num_warps=MERGING_WARPS,
+        **_UNFUSED,
+    )
 
 
 class Backward:

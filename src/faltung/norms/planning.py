@@ -28,6 +28,7 @@ from faltung.selection.measure.trial import running_on
 
 # Below this many elements a norm takes about as long as its launches, so compiling for it wouldn't pay.
 FEWEST_ELEMENTS = 2**18
+_CUDNNS_FACTOR = 4  # its batch norm is a single launch, so it stays ahead for longer
 _SCALARS = ("momentum", "eps")
 
 
@@ -43,15 +44,15 @@ def has_kernels(device: torch.device) -> bool:
     return triton_unavailable(describe(device)) is None
 
 
-def is_small(x: Tensor) -> bool:
-    return x.numel() < FEWEST_ELEMENTS
+def is_small(x: Tensor, operator: str = "") -> bool:
+    return x.numel() < FEWEST_ELEMENTS * (_CUDNNS_FACTOR if operator.startswith("cudnn") else 1)
 
 
-def is_wanted(x: Tensor, policy: Policy | None) -> bool:
+def is_wanted(x: Tensor, policy: Policy | None, operator: str = "") -> bool:
     """Under batch invariance, the batch's size must not decide whose kernels serve."""
     if policy is None or not policy.norms or x.dim() < 2 or x.numel() == 0:
         return False
-    return x.dtype in KERNEL_FLOATS and (policy.batch_invariant or not is_small(x))
+    return x.dtype in KERNEL_FLOATS and (policy.batch_invariant or not is_small(x, operator))
 
 
 def note_lapse(policy: Policy | None, x: Tensor, reason: str) -> None:

@@ -11,7 +11,7 @@ from faltung.launch.arguments import INT32_MAX
 from faltung.norms.forms import Dense, Form, Sizes
 from faltung.problem import ALIGNMENT, Device
 
-WARPS = 8
+WARPS, MERGING_WARPS = 4, 8
 LOADS_IN_FLIGHT = 4  # for each thread
 # Without an allowance ptxas saves registers by issuing the loads one by one. Transposing, or loading in
 # pieces, takes twice as many.
@@ -22,11 +22,10 @@ MOST_REDUCING_STEPS = 64
 MAPPING_STEPS, LONG_MAPPING_STEPS = 1, 4
 _REGISTER_FILE = 2**16
 _FULL_WAVE = 0.7
-INVARIANT_STEPS = 8
+INVARIANT_STEPS = 16
 MERGE_TILE, MERGE_LANES = 1024, (8, 128, 1024)
 _THREADS = 32 * WARPS
 _VECTORS_IN_CACHE_LINE = 8
-_MANY_CHANNELS = 4096  # they have few rows, so a whole warp lies along them
 _TRANSPOSING_CHANNELS = 32
 _CHANNELS_FIRST_TILES = (1, 8, 64)
 _MOST_ROWS = INT32_MAX - 2**24  # with room for a part's overhang
@@ -75,8 +74,7 @@ def _tile(tensors: tuple[Dense, ...], loaded: int, sizes: Sizes) -> Tile:
     position_run = math.gcd(sizes.positions, vector) if any_first else 1
     folded = any_first and sizes.rows != sizes.positions
     if any_last:
-        vectors = 32 if sizes.channels >= _MANY_CHANNELS else _VECTORS_IN_CACHE_LINE
-        widest = _TRANSPOSING_CHANNELS if any_first else vectors * vector
+        widest = _TRANSPOSING_CHANNELS if any_first else _VECTORS_IN_CACHE_LINE * vector
         channels = min(widest, power_of_two_from(sizes.channels))
     else:
         # Where rows load in pieces, several channels share the work of finding each.
@@ -106,9 +104,7 @@ def _in_whole_waves(tile: Tile, sizes: Sizes, device: Device) -> Tile:
 
 def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
     tile = _tile(form.mapped, len(form.mapped) - 1, sizes)
-    is_long = form.activation or (
-        tile.channels > 1 and (len(form.mapped) > 2 or sizes.channels >= _MANY_CHANNELS)
-    )
+    is_long = form.activation or (tile.channels > 1 and len(form.mapped) > 2)
     most = min(
         LONG_MAPPING_STEPS if is_long else MAPPING_STEPS,
         ceil_div(tile.programs(sizes), 2 * _wave(tile, device)),

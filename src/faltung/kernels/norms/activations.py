@@ -37,5 +37,5 @@ def before_activation(gradients, values, NAME: tl.constexpr, ALPHA: tl.constexpr
         gradients = tl.where(values > 0, gradients, gradients * ALPHA)
     elif NAME == "silu":
         sigmoid = 1 / (1 + tl.exp(-values))
-        gradients = gradients * sigmoid * (1 + values * (1 - sigmoid))
+        gradients = gradients * sigmoid * tl.fma(values, 1 - sigmoid, 1.0)
     return gradients

@@ -60,10 +60,10 @@ def partial_sums(
         x_tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):
             deviations = x_tiles[tile].to(tl.float32) - center[:, None]
-            affine = deviations * scale[:, None] + shift[:, None]
+            affine = tl.fma(deviations, scale[:, None], shift[:, None])
             gradients = before_activation(dy_tiles[tile].to(tl.float32), affine, ACTIVATION, ALPHA)
             sums += gradients
-            products += gradients * deviations
+            products = tl.fma(gradients, deviations, products)
     at = partials + partial_of(sample, channel, part, walk)
     tl.store(at, tl.sum(sums, 1), mask=exists)
     tl.store(at + 1, tl.sum(products, 1) * rstd, mask=exists)
@@ -178,7 +178,8 @@ def input_gradient(
                 values = gradients * scale[:, None]
             else:
                 deviations = x_tiles[tile].to(tl.float32) - center[:, None]
-                affine = deviations * scale[:, None] + shift[:, None]
+                affine = tl.fma(deviations, scale[:, None], shift[:, None])
                 gradients = before_activation(gradients, affine, ACTIVATION, ALPHA)
-                values = gradients * scale[:, None] - (deviations * slope[:, None] + offset[:, None])
+                through_statistics = tl.fma(deviations, slope[:, None], offset[:, None])
+                values = tl.fma(gradients, scale[:, None], -through_statistics)
             store_tile(dx, values, sample, channel, rows_of(first, tile, walk), walk, DX_LAST)

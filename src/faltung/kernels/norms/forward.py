@@ -41,8 +41,8 @@ def partial_moments(x, partials, walk, X_LAST: tl.constexpr):
             values = tiles[tile].to(tl.float32)
             share = 1.0 / ((first - start) // walk.ROWS + tile + 1).to(tl.float32)
             deviations = tl.where((rows_of(first, tile, walk) < walk.rows)[None, :], values - means, 0.0)
-            means += deviations * share
-            squares += deviations * (values - means)
+            means = tl.fma(deviations, share, means)
+            squares = tl.fma(deviations, values - means, squares)
     counts = (end - rows_of(start, 0, walk) + walk.ROWS - 1) // walk.ROWS
     mean, square = _merge_lanes(counts.to(tl.float32)[None, :], means, squares, (end - start).to(tl.float32))
     at = partials + partial_of(sample, channel, part, walk)
@@ -130,6 +130,6 @@ def normalize(
     for first in range(start, end, walk.UNROLL * walk.ROWS):
         tiles = load_step(x, sample, channel, first, walk, X_LAST)
         for tile in tl.static_range(walk.UNROLL):
-            values = (tiles[tile].to(tl.float32) - center[:, None]) * scale[:, None] + shift[:, None]
+            values = tl.fma(tiles[tile].to(tl.float32) - center[:, None], scale[:, None], shift[:, None])
             values = activated(values, ACTIVATION, ALPHA)
             store_tile(y, values, sample, channel, rows_of(first, tile, walk), walk, Y_LAST)
