@@ -67,6 +67,15 @@ def test_new_sizes_share_a_few_binaries(layout, binaries):
 
 
 @pytest.mark.host
+def test_a_channels_last_layer_has_the_same_binaries_at_any_image_size(binaries):
+    for form in forms(LAST, LAST):
+        all_sizes = [Sizes(2, 256, side * (side + 1), 256, across_batch=True) for side in range(20, 900, 37)]
+        assert (
+            len({binaries(form, each, tiling_for(form, each, H100, False), H100) for each in all_sizes}) == 1
+        )
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("layout", [FIRST, LAST])
 def test_one_sample_keeps_every_multiprocessor_busy(layout):
     sizes = Sizes(1, 32, 64**3, 1)

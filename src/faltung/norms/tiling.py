@@ -128,5 +128,10 @@ def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) 
     parts = reducing.parts(sizes)
     if sizes.rows * sizes.sharing > _MOST_ROWS or sizes.samples * sizes.channels * parts > _MOST_PARTIALS:
         return None
-    channel_lanes = MERGE_LANES[1] if batch_invariant else _lanes(sizes.samples * parts * sizes.sharing)
-    return Tiling(reducing, mapping, _lanes(sizes.group_size * parts), channel_lanes)
+    if batch_invariant:
+        return Tiling(reducing, mapping, _lanes(sizes.group_size * parts), MERGE_LANES[1])
+    # The parts of one wave. Unlike the real number, it is the same at any image size, and so is the binary.
+    usual = ceil_div(_wave(reducing, device), reducing.programs(sizes) // parts)
+    return Tiling(
+        reducing, mapping, _lanes(sizes.group_size * usual), _lanes(sizes.samples * sizes.sharing * usual)
+    )
