@@ -6,7 +6,7 @@ OLDEST := .venv-oldest
 # What touches PyTorch's private names, its dispatcher or its compiler.
 INTERNALS := tests/test_compat.py tests/test_launch.py tests/api/test_enable.py tests/api/test_operators.py \
 	tests/api/test_modes.py tests/api/test_inductor.py tests/api/test_switches.py tests/api/test_overflow.py \
-	tests/fusion
+	tests/fusion tests/norms/test_norm_channels_last.py tests/scatters/test_scatter_overrides.py
 
 .PHONY: bench test test-oldest lint sanitize other-gpus
 

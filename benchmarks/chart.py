@@ -1,4 +1,4 @@
-"""Draw the README's chart from the result files, or print them as Markdown tables with --tables."""
+"""Draw the manual's charts from the result files, or print them as Markdown tables with --tables."""
 
 import argparse
 import math
@@ -12,6 +12,7 @@ from faltung.bench import results
 from faltung.bench.units import duration, times
 
 MAIN = ("bf16-channels-last", "bf16-channels-first", "tf32-channels-first")
+NETWORK_SIDES = {"faltung": "enable()", "channels_last": "enable(channels_last=True)"}
 WIN, LOSS, INK, RULE = "#1f6fc5", "#c8500f", "#1c2128", "#e2e6ea"
 
 
@@ -45,16 +46,32 @@ def _marked(ratio: float, partial: bool) -> str:
 
 
 def draw(reports: list[results.Report], path: Path) -> None:
+    heading = f"Speed of each model's convolutions beside PyTorch\n{reports[0]['setup']['device']}"
+    _draw_bars({_title(report): _ratios(report) for report in reports}, heading, path)
+
+
+def draw_networks(report: dict[str, Any], path: Path) -> None:
+    columns = {}
+    for side, title in NETWORK_SIDES.items():
+        rows = [row for row in report["networks"] if f"{side}_ratio" in row]
+        if rows:
+            mean = report["geometric_mean"][side], len(rows) < len(report["networks"])
+            columns[title] = {row["network"]: (row[f"{side}_ratio"], False) for row in rows}
+            columns[title]["geometric mean"] = mean
+    _draw_bars(columns, f"Speed of whole eager steps beside PyTorch\n{report['machine']['device']}", path)
+
+
+def _draw_bars(titled: dict[str, dict[str, tuple[float, bool]]], heading: str, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    columns = [_ratios(report) for report in reports]
+    columns = list(titled.values())
     names = _names(columns)
     values = [ratio for column in columns for ratio, _ in column.values()]
     low, high = min(0.7, *values) / 1.15, max(2, *values) * 2.8
-    figure = Figure(figsize=(1.6 + 2.7 * len(reports), 1.1 + 0.28 * len(names)), layout="constrained")
-    panels = figure.subplots(1, len(reports), sharey=True, squeeze=False)[0]
-    for panel, report, column in zip(panels, reports, columns, strict=True):
+    figure = Figure(figsize=(1.6 + 2.7 * len(columns), 1.1 + 0.28 * len(names)), layout="constrained")
+    panels = figure.subplots(1, len(columns), sharey=True, squeeze=False)[0]
+    for panel, (title, column) in zip(panels, titled.items(), strict=True):
         for at, name in enumerate(names):
             if name in column:
                 ratio = column[name][0]
@@ -73,13 +90,11 @@ def draw(reports: list[results.Report], path: Path) -> None:
         panel.grid(axis="x", color=RULE)
         panel.spines[:].set_visible(False)
         panel.tick_params(length=0, labelsize=9, colors=INK)
-        panel.set_title(_title(report), size=9.5, color=INK, loc="left")
+        panel.set_title(title, size=9.5, color=INK, loc="left")
     panels[0].set_yticks(range(len(names)), names, parse_math=False)
     panels[0].get_yticklabels()[-1].set_weight("bold")
     panels[0].invert_yaxis()
-    device = reports[0]["setup"]["device"]
-    heading = f"Speed of each model's convolutions beside PyTorch\n{device}; left of 1× is slower"
-    figure.suptitle(heading, size=11, color=INK)
+    figure.suptitle(f"{heading}; left of 1× is slower", size=11, color=INK)
     with matplotlib.rc_context({"svg.hashsalt": "faltung"}):  # the same file from the same results
         figure.savefig(path, metadata={"Date": None})
 
@@ -163,6 +178,8 @@ def main() -> None:
         print("\n".join(tables(arguments.results)))
     elif reports := _main_reports(arguments.results):
         draw(reports, arguments.chart)
+        if networks := common.load(arguments.results / "whole-networks.json"):
+            draw_networks(networks, arguments.chart.with_stem("networks"))
     else:
         parser.error(f"{arguments.results} has none of {', '.join(f'{name}.json' for name in MAIN)}")
 

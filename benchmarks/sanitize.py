@@ -6,7 +6,8 @@ A plain run first notes which tests launch which kernels, and fills Triton's cac
 finding or failed test, or if some kernel never ran under a tool. This file is also those runs' pytest plugin.
 
 One kind of report is counted but excused. `warp_specialize` hands each warp its role and arguments through
-shared memory, between barriers that warps reach from different places. racecheck doesn't see those barriers.
+shared memory. racecheck reports those accesses, though in the machine code a barrier of the whole block lies
+between each write and its reads. Why it misses that barrier is not known.
 """
 
 import argparse

@@ -52,7 +52,7 @@ def _set(policy: Policy | None) -> None:
 
 
 def enable(**fields: Any) -> None:
-    """Run every convolution of this process through Faltung.
+    """Run every convolution of this process through Faltung, and on a GPU its norms.
 
     The keywords are `Policy`'s fields. Those left out come from FALTUNG_<FIELD> variables or the defaults.
     """
