@@ -92,11 +92,14 @@ def test_rows_past_int32_are_declined():
 
 
 @pytest.mark.host
-def test_the_kernels_compile_for_an_h100():
+@pytest.mark.parametrize(
+    "gpu", [H100, Device("cuda", 0, "RTX 5090", (12, 0), 170, 101376)], ids=lambda gpu: gpu.name
+)
+def test_the_kernels_compile(gpu):
     sizes = Sizes(8, 64, 49, 64, across_batch=True)
     with recorded_launches() as launches:
         for form in forms(FIRST, FIRST):
-            passes.pass_of(form, sizes, tiling_for(form, sizes, H100, False), H100)
+            passes.pass_of(form, sizes, tiling_for(form, sizes, gpu, False), gpu)
     assert len({launch.binary().name for launch in launches}) == 6
 
 
