@@ -140,6 +140,7 @@ OPTIONAL = {
     "is_transformed": Private("torch:_C._functorch.is_functorch_wrapped_tensor"),
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
     "lowerings": Private("torch._inductor.lowering:lowerings"),
+    "max_pool_with_offsets": Private("torch._inductor.inductor_prims:_low_memory_max_pool_with_offsets"),
     "profiler_is_on": Private("torch:_C._autograd._profiler_enabled"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
     "replicate_by_indexing": Private("torch._decomp.decompositions:_replication_pad"),

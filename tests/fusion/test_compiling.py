@@ -199,6 +199,38 @@ def test_exports_and_aotinductor_get_no_operator_of_faltungs(tensors, monkeypatc
     assert targets(program.graph) == [STOCK]
 
 
+def normed_layers():
+    return torch.nn.Sequential(
+        torch.nn.Conv2d(4, 8, 3), torch.nn.GroupNorm(2, 8), torch.nn.Conv2d(8, 3, 1)
+    ).eval()
+
+
+@pytest.mark.host
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_onnx_file_runs_without_faltung(tmp_path):
+    reference, model, x = pytest.importorskip("onnx.reference"), normed_layers(), torch.randn(2, 4, 6, 6)
+    with faltung.enabled(fuse=True, channels_last=True):
+        torch.onnx.export(model, (x,), path := str(tmp_path / "model.onnx"), input_names=["x"], dynamo=False)
+    (y,) = reference.ReferenceEvaluator(path).run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(y), model(x))
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_an_aotinductor_package_runs_without_faltung(tmp_path):
+    model, x = normed_layers(), torch.randn(2, 4, 6, 6)
+    torch.save((x, model(x).detach()), tmp_path / "pair.pt")
+    with faltung.enabled(fuse=True, channels_last=True):
+        program = torch.export.export(model, (x,))
+        torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    script = (
+        "import sys, torch, torch._inductor.codecache; x, y = torch.load('pair.pt');"
+        "torch.testing.assert_close(torch._inductor.aoti_load_package('model.pt2')(x), y);"
+        "print('faltung' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "False\n"
+
+
 @pytest.mark.slow
 def test_enable_imports_no_compiler():
     script = "import sys, faltung; faltung.enable(fuse=True); print(*sys.modules)"

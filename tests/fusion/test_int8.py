@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import faltung
+from support.fusing import targets
 
 Q = torch.ops.quantized_decomposed
 
@@ -76,3 +77,27 @@ def test_a_quantised_residual_is_read_as_bytes(device, graphs):
     assert_within_a_step(block, [torch.randn(2, 8, 40, device=device), w])
     (row,) = faltung.stats()
     assert [step.tensor.dtype for step in row.problem.epilogue.sums] == [torch.uint8]
+
+
+PICKING = {
+    "pool": lambda x, y: F.max_pool2d(x, 3, 2, 1),
+    "cat": lambda x, y: torch.cat([x, y], 2),
+    "view": lambda x, y: x.view(2, 8, 4, 16),
+}
+
+
+@pytest.mark.parametrize(("name", "scale"), [*((name, 0.02) for name in PICKING), ("cat", 0.03)])
+def test_steps_that_only_pick_values_stay_in_bytes(name, scale, device, graphs):
+    def through_bytes(x, scale):
+        x = Q.quantize_per_tensor.default(x, scale, 100, 0, 255, torch.uint8)
+        return Q.dequantize_per_tensor.default(x, scale, 100, 0, 255, torch.uint8)
+
+    def block(x, w):
+        picked = PICKING[name](through_bytes(x, 0.02), through_bytes(-x, 0.02))
+        w = Q.dequantize_per_tensor.default(w, 0.001, 0, -127, 127, torch.int8)
+        y = F.conv2d(through_bytes(picked, scale), w)
+        return Q.quantize_per_tensor.default(y, 0.03, 3, -128, 127, torch.int8)
+
+    w = torch.randint(-127, 127, (8, 8, 3, 3), dtype=torch.int8, device=device)
+    assert_within_a_step(block, [torch.randn(2, 8, 8, 8, device=device), w])
+    assert any("dequantize" in target for target in targets(graphs[0])) == (scale != 0.02)

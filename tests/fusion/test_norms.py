@@ -152,3 +152,10 @@ def test_a_result_that_is_also_an_output_keeps_its_strides(device, graphs, launc
 def test_other_norms_stay_with_inductor(norm, activation, fields, device, graphs, launched):
     check(block(norm, activation), operands(device, grad=False), **fields)
     assert OPERATOR not in targets(graphs[0]) and launched == []
+
+
+@pytest.mark.slow
+def test_inductors_own_code_calls_the_norm(device, said, launched):
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        check(block(NORMS["group"], F.silu), operands(device))
+    assert "Faltung's norm, fused with silu" in said() and launched == ["normalize", "input_gradient"]

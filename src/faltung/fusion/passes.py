@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 import faltung
 from faltung import compat
 from faltung.calls.convolution import Tail
-from faltung.fusion import demands, layout
+from faltung.fusion import demands, layout, quantized
 from faltung.fusion.graphs import arguments, calls, evaluate, is_operator, is_tensor, outputs, value
 from faltung.fusion.layers import BACKWARD, FORWARD, is_ordinary, layer_of, operands
 from faltung.fusion.rewriting import Rewriter, log
@@ -92,6 +92,7 @@ class Fusion:
             or next(filter(None, (_refusal(node, self._policy) for node in nodes)), None)
         )
         if nodes and not self._objection:
+            quantized.stay_in_bytes(graph)
             self._keeps_saved_strides |= not layout.free_saved_strides(graph)
 
     def rewrite(self, graph: Graph) -> None:

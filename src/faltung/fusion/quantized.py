@@ -1,15 +1,28 @@
 """Turn the dequantise, convolve, quantise of PyTorch's PT2E flow into one int8 call."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node, map_arg
 
+from faltung import compat
 from faltung.dtypes import BYTES
 from faltung.fusion.epilogue import Link, rescale
-from faltung.fusion.graphs import arguments, aten, cast, proxy, sole_user, value
+from faltung.fusion.graphs import (
+    are_equal,
+    arguments,
+    aten,
+    calls,
+    cast,
+    is_tensor,
+    proxy,
+    replace,
+    sole_user,
+    value,
+)
 from faltung.fusion.layers import Draft, Layer
 from faltung.fusion.prologue import Prologue
 
@@ -85,3 +98,37 @@ def quantize(draft: Draft, quantizer: Node) -> None:
     _, scale, zero_point, _, _, dtype = arguments(quantizer)
     rescale(draft, 1 / scale)
     draft.tail = draft.tail._replace(out_dtype=dtype, output_zero_point=zero_point)
+
+
+def _picking_call(node: Any) -> Any:
+    """The call behind a result whose every element is one of its inputs', and the same one at any scale."""
+    if calls(node, operator.getitem) and node.args[1] == 0:
+        return node.args[0] if calls(node.args[0], compat.max_pool_with_offsets) else None
+    return node if calls(node, aten.cat.default, aten.view.default) else None
+
+
+def _undoes(node: Any, settings: list[Any]) -> bool:
+    """Whether it dequantises what the graph has quantised with these settings."""
+    if not (_is_dequantized(node) and _is(source := node.args[0], "quantize_per_tensor")):
+        return False
+    is_alike = arguments(node)[1:6] == arguments(source)[1:6] == settings
+    return is_alike and are_equal(value(node).stride(), value(source).stride())
+
+
+def _in_bytes(node: Any) -> Any:
+    return proxy(node.args[0] if is_tensor(node) else node)
+
+
+def stay_in_bytes(graph: Graph) -> None:
+    """Pool, join and view quantised tensors as they are, where the result is quantised in the same way.
+
+    Inductor would lower those to steps of its own, which no later pass can see through.
+    """
+    for quantizer in [node for node in graph.nodes if _is(node, "quantize_per_tensor")]:
+        source, *settings = arguments(quantizer)
+        call = _picking_call(source)
+        if call and all(_undoes(each, settings) for each in call.all_input_nodes if is_tensor(each)):
+            with graph.inserting_before(call):
+                values, named = map_arg((call.args, call.kwargs), _in_bytes)
+                result = call.target(*values, **named)
+                replace(quantizer, (result if source is call else result[0]).node)

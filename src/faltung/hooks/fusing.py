@@ -10,24 +10,10 @@ from faltung.errors import FaltungError
 from faltung.policy import Policy
 
 _PRIVATE_NAMES = (
-    *(
-        "AttrSource",
-        "CustomGraphPass",
-        "FakeTensor",
-        "GuardBuilder",
-        "ImportSource",
-        "OpOverload",
-        "TracingContext",
-    ),
-    *("find_schema", "force_stride_order", "install_guard", "layout_constraint"),
-    *(
-        "inductor_state",
-        "is_transformed",
-        "lowerings",
-        "python_dispatcher",
-        "topological_sort",
-        "unchecked_index",
-    ),
+    *("AttrSource", "CustomGraphPass", "FakeTensor", "GuardBuilder", "ImportSource", "OpOverload"),
+    *("TracingContext", "find_schema", "force_stride_order", "inductor_state", "install_guard"),
+    *("is_transformed", "layout_constraint", "lowerings", "max_pool_with_offsets", "python_dispatcher"),
+    *("topological_sort", "unchecked_index"),
 )
 # What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
 # policy, and graphs get no guard before then.
