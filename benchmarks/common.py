@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
@@ -66,6 +67,19 @@ def update(path: Path, **sections: Any) -> None:
 def flat(record: dict[str, Any]) -> dict[str, Any]:
     """The fields that are one value each."""
     return {key: value for key, value in record.items() if not isinstance(value, dict | list | None)}
+
+
+def milliseconds(step: Callable[[], object], device: str, steps: int) -> float:
+    """Of one step, by the wall clock."""
+    import torch
+
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    synchronize()
+    return round(1e3 * (time.perf_counter() - start) / steps, 3)
 
 
 def empty_caches(scratch: str, replay: bool = False) -> dict[str, str]:

@@ -6,8 +6,6 @@ one that the quantised graph gives in float32, from the same quantised tensors b
 
 import copy
 import statistics
-import time
-from collections.abc import Callable
 from typing import Any
 
 import common
@@ -65,16 +63,6 @@ def steps_apart(module: fx.GraphModule, images: Tensor) -> list[int]:
     return reference.steps_apart
 
 
-def milliseconds(step: Callable[[], object], steps: int, device: str) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    synchronize()
-    return 1e3 * (time.perf_counter() - start) / steps
-
-
 @torch.no_grad()
 def main() -> None:
     arguments = common.parse(common.options(__doc__))
@@ -92,10 +80,10 @@ def main() -> None:
     steps = {"bf16": lambda: compiled[0](halves), "int8": lambda: compiled[1](images)}
     with faltung.enabled(fuse=True):
         for step in steps.values():
-            milliseconds(step, 2, device)
+            common.milliseconds(step, device, 2)
         compiler.wait_for_all()
         rounds = [
-            [milliseconds(step, STEPS if is_gpu else 1, device) for step in steps.values()]
+            [common.milliseconds(step, device, STEPS if is_gpu else 1) for step in steps.values()]
             for _ in range(ROUNDS if is_gpu else 1)
         ]
     bf16_ms, int8_ms = (round(statistics.median(each), 3) for each in zip(*rounds, strict=True))

@@ -190,16 +190,6 @@ def side(name: str) -> Iterator[None]:
         switch.remove_overrides()  # they would cost stock host time
 
 
-def milliseconds(step: Callable[[], Any], device: str, steps: int) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(steps):
-        step()
-    synchronize()
-    return round(1e3 * (time.perf_counter() - start) / steps, 3)
-
-
 def race(step: Callable[[], Any], device: str, steps: int) -> Row:
     is_gpu, row, rounds = device == "cuda", {}, {}
     if is_gpu:
@@ -207,7 +197,7 @@ def race(step: Callable[[], Any], device: str, steps: int) -> Row:
     for each in SIDES:
         try:
             with side(each):
-                milliseconds(step, device, WARM_STEPS if is_gpu else 1)
+                common.milliseconds(step, device, WARM_STEPS if is_gpu else 1)
             rounds[each] = []
         except RuntimeError as error:
             if each != "stock_deterministic" or "deterministic implementation" not in str(error):
@@ -218,7 +208,7 @@ def race(step: Callable[[], Any], device: str, steps: int) -> Row:
         with side(each):
             if is_gpu:
                 step()
-            rounds[each].append(milliseconds(step, device, steps if is_gpu else 1))
+            rounds[each].append(common.milliseconds(step, device, steps if is_gpu else 1))
     row |= {f"{each}_ms": statistics.median(times) for each, times in rounds.items()}
     return row | {"ratio": round(row["repeatable_ms"] / row["ordinary_ms"], 3), "rounds_ms": rounds}
 

@@ -107,13 +107,7 @@ class Stepper:
         return self.tensors(self.x * (1 + self.rounding * torch.randn_like(self.x)))
 
     def milliseconds(self, steps: int) -> float:
-        synchronize = torch.get_device_module(self.device).synchronize
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self.step(self.x)
-        synchronize()
-        return round(1e3 * (time.perf_counter() - start) / steps, 3)
+        return common.milliseconds(lambda: self.step(self.x), self.device, steps)
 
 
 @contextlib.contextmanager
