@@ -73,5 +73,9 @@ def allocator(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) ->
     return allocate_one
 
 
+def allocator_of(spec: TensorSpec, device: Device) -> Callable[[], torch.Tensor]:
+    return allocator(spec.shape, spec.strides, spec.dtype, device)
+
+
 def allocate(shape: Ints, strides: Ints, dtype: torch.dtype, device: Device) -> torch.Tensor:
     return allocator(shape, strides, dtype, device)()

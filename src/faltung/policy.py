@@ -120,6 +120,11 @@ def policy_from_environment(**overrides: Any) -> Policy:
     return Policy(**fields, **overrides)
 
 
+def changed_fields(policy: Policy) -> dict[str, Any]:
+    """Those that differ from their defaults."""
+    return {name: value for name, value in vars(policy).items() if value != getattr(Policy, name)}
+
+
 def variable_of(name: str) -> str:
     return _PREFIX + name.upper()
 

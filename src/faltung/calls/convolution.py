@@ -13,9 +13,10 @@ from faltung.algorithms.base import NO_EXTRAS, Extras, quick_extras
 from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.calls.geometry import Geometry
 from faltung.calls.problems import gradient_problems, pass_problem
-from faltung.devices import allocator, describe
+from faltung.devices import allocator_of, describe
 from faltung.policy import Policy
 from faltung.problem import ActivationStep, Device, Epilogue, Pass, Problem, SumStep, TensorSpec
+from faltung.selection.plan import on_device
 
 MaybeTensor = Tensor | None
 Gradients = tuple[MaybeTensor, MaybeTensor, MaybeTensor]
@@ -125,13 +126,7 @@ def plan_forward(layer: Convolution, tail: Tail, tensors: ForwardTensors, earlie
 
 
 def _allocator_on(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:
-    allocate = allocator(spec.shape, spec.strides, spec.dtype, device)
-
-    def switch_and_allocate() -> Tensor:
-        with torch.cuda.device(device.index):
-            return allocate()
-
-    return switch_and_allocate if selection.must_switch_to(device) else allocate
+    return on_device(allocator_of(spec, device), device)
 
 
 class Backward:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from faltung.policy import Policy
+from faltung.policy import Policy, changed_fields
 from faltung.workloads import Layer
 from faltung.workloads.recorded import layer_of
 
@@ -20,7 +20,7 @@ def policy_text(policy: Policy | None) -> str:
 
     if policy is None:
         return "none, as the script disabled Faltung"
-    changed = {name: value for name, value in vars(policy).items() if value != getattr(Policy, name)}
+    changed = changed_fields(policy)
     if policy.limit is not None:
         changed["workspace_limit"] = format_bytes(policy.limit)
     return ", ".join(f"{name}={value}" for name, value in changed.items()) or "the defaults"

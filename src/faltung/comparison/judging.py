@@ -11,7 +11,7 @@ from faltung.comparison import advice, fairness
 from faltung.comparison.result import Comparison, Share, Steps, Verdict
 from faltung.comparison.sides import FALTUNG, STOCK
 from faltung.comparison.turns import TURN, Readings, Turns
-from faltung.policy import Policy
+from faltung.policy import changed_fields
 
 MOST_LAYERS = 8
 BUSY = 0.85  # a GPU that works for less of a step than this waits for the host
@@ -66,7 +66,7 @@ def judge(turns: Turns, step: str, planning_seconds: float, notices: list[str]) 
     )
     gain = (stock.median_ms or 0) - (ours.median_ms or 0)
     theirs, own = turns.readings[STOCK].profile, turns.readings[FALTUNG].profile
-    fields = {name: value for name, value in vars(policy).items() if value != getattr(Policy, name)}
+    fields = changed_fields(policy)
     found = Comparison(
         verdict=verdict,
         ratio=ratio and round(ratio, 4),

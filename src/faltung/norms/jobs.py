@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from faltung.devices import allocator
+from faltung.devices import allocator_of
 from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
 from faltung.problem import ALIGNMENT, Device, Ints, TensorSpec
 
@@ -135,9 +135,7 @@ def with_planes_as_channels(job: Job) -> Job:
 def runner(job: Job, run_pass: Callable[..., None], device: Device) -> Callable[[Any], tuple[Any, ...]]:
     """It takes the call's arguments, or their placeholders, and gives its results."""
     specs = {name: spec for name, spec in (job.copies | job.results).items() if spec}
-    allocators = {
-        name: allocator(spec.shape, spec.strides, spec.dtype, device) for name, spec in specs.items()
-    }
+    allocators = {name: allocator_of(spec, device) for name, spec in specs.items()}
     empty = [name for name, spec in specs.items() if not spec.numel]
 
     def run(a: Any) -> tuple[Any, ...]:

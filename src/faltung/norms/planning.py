@@ -22,9 +22,9 @@ from faltung.norms.jobs import Job, made_channels_last, runner, with_planes_as_c
 from faltung.norms.passes import pass_of
 from faltung.norms.tiling import tiling_for
 from faltung.policy import Policy
-from faltung.selection import must_switch_to
 from faltung.selection.failures import is_capturing
 from faltung.selection.measure.trial import running_on
+from faltung.selection.plan import on_device
 
 # Below this many elements a norm takes about as long as its launches, so compiling for it wouldn't pay.
 FEWEST_ELEMENTS = 2**18
@@ -99,10 +99,4 @@ def plan_job(job: Job, call: Call, channels_last: bool = False) -> Planned | Non
     if fault:
         compat.warn_once(f"the kernels for a norm of {x.dtype} {fault}", "PyTorch's own serve")
         return None
-    run = runner(job, run_pass, device)
-
-    def run_on_device(arguments: Any) -> Any:
-        with torch.cuda.device(device.index):
-            return run(arguments)
-
-    return Planned(run_on_device if must_switch_to(device) else run)
+    return Planned(on_device(runner(job, run_pass, device), device))

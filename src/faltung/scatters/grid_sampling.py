@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.devices import allocator_of
 from faltung.dtypes import FLOATS
 from faltung.launch.arguments import INT32_MAX, Pointer, needs_wide_offsets
 from faltung.problem import Device, TensorSpec
-from faltung.scatters.jobs import Job, Run, Tensors, allocator_of
+from faltung.scatters.jobs import Job, Run, Tensors
 from faltung.scatters.launches import divisors, offset, over_places, strides_of, unaligned, zeros
 from faltung.scatters.verification import random_like
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from faltung.calls.layouts import looks_channels_last
+from faltung.devices import allocator_of
 from faltung.dtypes import FLOATS
 from faltung.launch.arguments import Const, Pointer, Scalar, needs_wide_offsets
 from faltung.problem import Device, TensorSpec
-from faltung.scatters.jobs import Job, Run, Tensors, allocator_of, copies_of
+from faltung.scatters.jobs import Job, Run, Tensors, copies_of
 from faltung.scatters.launches import divisors, offset, over_places, sum_type
 from faltung.scatters.verification import random_like
 

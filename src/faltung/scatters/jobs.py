@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from faltung.devices import allocator
+from faltung.devices import allocator_of
 from faltung.problem import Device, TensorSpec
 
 Run = Callable[..., tuple[Any, ...]]
@@ -42,10 +42,6 @@ def copies_of(a: Any, channels_last: bool, *names: str) -> dict[str, TensorSpec]
         for name, spec in specs.items()
         if not (spec.aligned and (spec.is_channels_last if channels_last else spec.is_channels_first))
     }
-
-
-def allocator_of(spec: TensorSpec, device: Device) -> Callable[[], Tensor]:
-    return allocator(spec.shape, spec.strides, spec.dtype, device)
 
 
 def runner(job: Job, runs: Sequence[Run], device: Device) -> Callable[[Any], Any]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.devices import allocator_of
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Long, Pointer, divisor
 from faltung.launch.kernel import Launch
 from faltung.pooling.launches import THREADS
 from faltung.problem import Device, Ints, TensorSpec
-from faltung.scatters.jobs import allocator_of
 
 
 def unaligned(dtype: torch.dtype) -> Pointer:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.devices import allocator_of
 from faltung.dtypes import FLOATS
 from faltung.launch.arguments import Long, Pointer, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.pooling.launches import THREADS
 from faltung.problem import Device, TensorSpec
-from faltung.scatters.jobs import Job, Run, Tensors, allocator_of, copies_of
+from faltung.scatters.jobs import Job, Run, Tensors, copies_of
 from faltung.scatters.launches import (
     ASSERTING,
     divisors,

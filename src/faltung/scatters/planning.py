@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
-
 from faltung.calls.call import Planned
 from faltung.launch.kernel import Compilations, collecting, triton_unavailable
 from faltung.problem import Device
 from faltung.scatters import verification
 from faltung.scatters.jobs import Job, Pass, runner
-from faltung.selection import must_switch_to
 from faltung.selection.failures import is_capturing
 from faltung.selection.measure.trial import running_on
+from faltung.selection.plan import on_device
 
 
 class CannotServe(Exception):
@@ -42,10 +38,4 @@ def plan_job(job: Job, device: Device) -> Planned:
     built = [collecting(each.build, device) for each in job.passes]  # all compile at once
     for each, (_, compilations) in zip(job.passes, built, strict=True):
         _check(each.trial(), compilations, device)
-    run = runner(job, [run_pass for run_pass, _ in built], device)
-
-    def run_on_device(arguments: Any) -> Any:
-        with torch.cuda.device(device.index):
-            return run(arguments)
-
-    return Planned(run_on_device if must_switch_to(device) else run)
+    return Planned(on_device(runner(job, [run_pass for run_pass, _ in built], device), device))

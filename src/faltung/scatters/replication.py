@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.devices import allocator_of
 from faltung.dtypes import FLOATS
 from faltung.integers import ceil_div
 from faltung.launch.arguments import Pointer, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.pooling.launches import THREADS
 from faltung.problem import Device, Ints, TensorSpec
-from faltung.scatters.jobs import Job, Run, Tensors, allocator_of
+from faltung.scatters.jobs import Job, Run, Tensors
 from faltung.scatters.launches import divisors, offset, programs_for, strides_of, unaligned
 from faltung.scatters.verification import random_like
 

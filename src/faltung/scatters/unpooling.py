@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from faltung.devices import allocator_of
 from faltung.dtypes import TRITON_TYPES
 from faltung.launch.arguments import Pointer, needs_wide_offsets
 from faltung.problem import Device, TensorSpec
-from faltung.scatters.jobs import Job, Run, Tensors, allocator_of, copies_of
+from faltung.scatters.jobs import Job, Run, Tensors, copies_of
 from faltung.scatters.launches import ASSERTING, divisors, offset, over_places, zeros
 from faltung.scatters.verification import random_like
 

@@ -6,6 +6,7 @@ import functools
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,16 @@ _BELOW_UNBOUNDED = 2**28  # the limit for what replaces a candidate whose need i
 def must_switch_to(device: Device) -> bool:
     """Whether another device may be the current one."""
     return device.is_gpu and torch.cuda.device_count() > 1
+
+
+def on_device(run: Callable[..., Any], device: Device) -> Callable[..., Any]:
+    """The function, made to run with this device as the current one."""
+
+    def switch_and_run(*arguments: Any) -> Any:
+        with torch.cuda.device(device.index):
+            return run(*arguments)
+
+    return switch_and_run if must_switch_to(device) else run
 
 
 class Plan:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from faltung.integers import ceil_div
 from faltung.workloads.layer import Ints, sizes_text
 
 FIRST, LAST = "channels-first", "channels-last"
@@ -42,7 +43,7 @@ def resized_strides(shape: Ints, strides: Ints, wanted: Ints) -> Ints:
         if shape[axis] > 1 and not strides[axis]:
             continue
         has_gap = is_telling and strides[axis] > former_extent
-        made[axis] = -(-extent * strides[axis] // former_extent) if has_gap else extent
+        made[axis] = ceil_div(extent * strides[axis], former_extent) if has_gap else extent
         extent = made[axis] * wanted[axis]
         if shape[axis] > 1:
             former_extent = strides[axis] * shape[axis]
