@@ -7,9 +7,9 @@ from torch.utils.checkpoint import checkpoint
 
 import faltung
 from faltung.fusion import norms
-from faltung.launch.kernel import Launch
 from faltung.norms import planning, verification
 from support.fusing import live_strides, maker, step, targets
+from support.launches import served_kernels
 
 CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 NORMS = {
@@ -31,23 +31,12 @@ def launched(device, monkeypatch):
     """The launches that map a norm's elements. Norms of any size are taken."""
     monkeypatch.setattr(norms, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(planning, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(faltung.calls.replay.replayer, "takes", lambda call: False)
     monkeypatch.setattr(verification, "verdicts", {})
-    names, call, judge = [], Launch.__call__, verification.judge
-
-    def record(launch, *values):
-        if launch._kernel.fn.__name__ in ("normalize", "input_gradient"):
-            names.append(launch._kernel.fn.__name__)
-        call(launch, *values)
-
-    def judge_unrecorded(trial):
-        count, verdict = len(names), judge(trial) if device == "cuda" else verification.Verdict((), None)
-        del names[count:]
-        return verdict
-
-    monkeypatch.setattr(Launch, "__call__", record)
-    monkeypatch.setattr(verification, "judge", judge_unrecorded)
-    return names
+    if device == "cpu":
+        monkeypatch.setattr(verification, "judge", lambda trial: verification.Verdict((), None))
+    return served_kernels(
+        monkeypatch, verification, lambda kernel: kernel.__name__ in ("normalize", "input_gradient")
+    )
 
 
 def block(norm, activation):

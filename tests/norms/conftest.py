@@ -5,8 +5,8 @@ import torch
 
 from faltung.calls import replay, table
 from faltung.hooks import norms, switch
-from faltung.launch.kernel import Launch
 from faltung.norms import planning, verification
+from support.launches import served_kernels
 
 CUDNN_RESERVE = 16
 
@@ -64,20 +64,6 @@ def any_size(device, monkeypatch):
 @pytest.fixture
 def kernels(hooks, any_size, monkeypatch):
     """Gives the names of the norms' kernels that served calls. Nothing is replayed, which would hide them."""
-    names, call, judge = [], Launch.__call__, verification.judge
-
-    def record(launch, *values):
-        if ".norms." in launch._kernel.fn.__module__:
-            names.append(launch._kernel.fn.__name__)
-        call(launch, *values)
-
-    def judge_unrecorded(trial):
-        count, verdict = len(names), judge(trial)
-        del names[count:]
-        return verdict
-
-    monkeypatch.setattr(Launch, "__call__", record)
-    monkeypatch.setattr(verification, "judge", judge_unrecorded)
-    monkeypatch.setattr(replay.replayer, "takes", lambda call: False)
+    names = served_kernels(monkeypatch, verification, lambda kernel: ".norms." in kernel.__module__)
     hooks()
     return names

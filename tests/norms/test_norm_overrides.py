@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import logging
-import shutil
 from unittest import mock
 
 import pytest
@@ -15,10 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import faltung
 from faltung import compat
-from faltung.calls import replay, serving
+from faltung.calls import serving
 from faltung.norms import planning
 from norms.checks import BACKWARD, FORWARD, assert_rounded, exactly, laid_out, randn
-from support.replaying import replay_on_the_cpu
+from support.replaying import load_replayer
 
 BF16 = torch.bfloat16
 SHAPE = (2, 8, 4, 6)
@@ -283,11 +282,7 @@ def test_pytorch_rejects_what_it_would(call, device, kernels):
 
 @pytest.fixture
 def replaying(device, monkeypatch, request):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    if device == "cpu":
-        replay_on_the_cpu(monkeypatch)
-    assert replay.replayer.load(wait=True), replay.replayer.why_unavailable
+    load_replayer(device, monkeypatch)
     request.getfixturevalue("hooks")()
 
 

@@ -5,9 +5,9 @@ import torch
 
 from faltung.calls import replay, table
 from faltung.hooks import scatters, switch
-from faltung.launch.kernel import Launch
 from faltung.pooling import passes
 from faltung.scatters import verification
+from support.launches import served_kernels
 
 
 @pytest.fixture
@@ -37,19 +37,4 @@ def hooks(device, monkeypatch):
 def kernels(hooks, monkeypatch):
     """Gives the names of the kernels that served calls. Nothing is replayed, which would hide them."""
     hooks()
-    names, call, judge = [], Launch.__call__, verification.judge
-
-    def record(launch, *values):
-        if ".scatters." in launch._kernel.fn.__module__:
-            names.append(launch._kernel.fn.__name__)
-        call(launch, *values)
-
-    def judge_unrecorded(*trial):
-        count, verdict = len(names), judge(*trial)
-        del names[count:]
-        return verdict
-
-    monkeypatch.setattr(Launch, "__call__", record)
-    monkeypatch.setattr(verification, "judge", judge_unrecorded)
-    monkeypatch.setattr(replay.replayer, "takes", lambda call: False)
-    return names
+    return served_kernels(monkeypatch, verification, lambda kernel: ".scatters." in kernel.__module__)

@@ -1,7 +1,6 @@
 """When the kernels serve, and what happens where they can't."""
 
 import contextlib
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -15,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import faltung
 from faltung import compat
-from faltung.calls import replay, serving
+from faltung.calls import serving
 from faltung.hooks import scatters
 from faltung.scatters import verification
 from scatters.checks import (
@@ -27,7 +26,7 @@ from scatters.checks import (
     randn,
     results_of,
 )
-from support.replaying import replay_on_the_cpu
+from support.replaying import load_replayer
 
 aten = torch.ops.aten
 stretch = partial(F.interpolate, size=9, mode="linear")
@@ -175,11 +174,7 @@ def operands_of_everything(seed):
 
 
 def test_repeated_calls_are_replayed(device, hooks, monkeypatch):
-    if not shutil.which("c++"):
-        pytest.skip("needs a C++ compiler")
-    if device == "cpu":
-        replay_on_the_cpu(monkeypatch)
-    assert replay.replayer.load(wait=True), replay.replayer.why_unavailable
+    load_replayer(device, monkeypatch)
     hooks()
     no_python = mock.patch.object(serving, "Call", side_effect=AssertionError("the call reached Python"))
     for seed, context in enumerate([contextlib.nullcontext(), no_python]):

@@ -1,8 +1,10 @@
 """Replay on a CPU: native code launches through a driver that runs Triton's interpreter."""
 
 import ctypes
+import shutil
 import struct
 
+import pytest
 import torch
 
 from faltung.algorithms import stock
@@ -87,3 +89,11 @@ def replay_on_the_cpu(monkeypatch, functions=_INTERPRETING):
 def replayed():
     """How many passes native code has served."""
     return sum(tally.replays.calls for _, tally in usage._rows.values())
+
+
+def load_replayer(device, monkeypatch):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    if device == "cpu":
+        replay_on_the_cpu(monkeypatch)
+    assert replay.replayer.load(wait=True), replay.replayer.why_unavailable
