@@ -100,7 +100,7 @@ def test_a_binary_lists_the_parameters_that_the_driver_is_given():
         assert len(launch._loaded().parameters) == len(binary.parameters)
     with_another = binary._replace(parameters=(*binary.parameters, 8))
     with (
-        mock.patch.object(compiler, "binary", return_value=with_another),
+        mock.patch.object(compiler.start(launch.request), "result", return_value=with_another),
         pytest.raises(compiler.CompileError, match="parameters"),
     ):
         launch.binary()

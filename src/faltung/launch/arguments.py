@@ -9,6 +9,7 @@ Nothing changes a description. They aren't frozen only because a new size makes 
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -82,6 +83,7 @@ def multiple(value: int, of: int) -> Multiple | int:
     return Multiple(value, of) if of > 1 else value
 
 
+@functools.lru_cache(maxsize=4096)
 def hinted(value: int, dtype: torch.dtype) -> Hinted:
     """A stride or count, with what the compiler must know to move `dtype` in vectors of up to 16 bytes.
 
@@ -118,6 +120,7 @@ def is_short_sequence(spec: TensorSpec) -> bool:
     return len(spec.shape) == 3 and spec.nbytes <= SHORT_SEQUENCE_BYTES
 
 
+@functools.lru_cache(maxsize=4096)
 def divisor(value: int) -> tuple[int, int, int]:
     """For `kernels.shared.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
     shift = 31 + (value - 1).bit_length()

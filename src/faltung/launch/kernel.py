@@ -93,6 +93,7 @@ class Launch:
         self._grid: Any = (*grid, 1, 1)[:3]
         self._idle: list[Callable[..., None]] = []  # launchers, each of which serves one thread at a time
         self._in_driver: driver.Kernel | None = None
+        self._compilation: Future[Binary] | None = None
         if device.is_gpu:
             self.request, self._parameters = requests.specialised(kernel.fn, arguments, options, device)
         else:
@@ -101,12 +102,13 @@ class Launch:
 
     def start_compiling(self) -> None:
         if self._device.is_gpu:
-            compilation = compiler.start(self.request)
+            compilation = self._compilation = compiler.start(self.request)
             if _building.compilations is not None:
                 _building.compilations.append(compilation)
 
     def binary(self) -> Binary:
-        binary = compiler.binary(self.request)
+        started = self._compilation
+        binary = started.result() if started and started.done() else compiler.binary(self.request)
         if reason := limits.misfit(binary, self._device, self._grid, self._parameters):
             raise compiler.CompileError(f"{binary.name} {reason}")
         return binary

@@ -29,14 +29,18 @@ def parameters_of(function: Callable[..., None]) -> dict[str, bool]:
     return {name: "constexpr" in str(parameter.annotation) for name, parameter in parameters.items()}
 
 
+@functools.cache
+def _names(function: Callable[..., None], compiled_in: bool) -> list[str]:
+    return [name for name, is_const in parameters_of(function).items() if is_const == compiled_in]
+
+
 def specialised(
     function: Callable[..., None], arguments: dict[str, Any], options: dict[str, int], device: Device
 ) -> tuple[Request, Parameters]:
-    compiled_in = parameters_of(function)
-    traits = [function, device.capability, *options.items()]
-    traits += [arguments[name] for name, is_const in compiled_in.items() if is_const]
+    value_of = arguments.__getitem__
+    traits = [function, device.capability, *options.items(), *map(value_of, _names(function, True))]
     parameters: Parameters = []
-    _flatten([arguments[name] for name, is_const in compiled_in.items() if not is_const], traits, parameters)
+    _flatten(map(value_of, _names(function, False)), traits, parameters)
     key = tuple(traits)
     if (request := _requests.get(key)) is None:
         request = _requests[key] = _request(function, arguments, options, device)
@@ -56,17 +60,17 @@ def _flatten(values: Iterable[Any], traits: list[Any], parameters: Parameters) -
         elif kind is Multiple:
             traits += (len(parameters), Multiple, value.of, _LEAST <= value.value <= INT32_MAX)
             parameters.append(value.value)
-        elif kind is Long:
-            traits += (len(parameters), Long)
-            parameters.append(value.value)
-        elif isinstance(value, tuple):
-            traits += (len(parameters), kind, len(value))
-            _flatten(value, traits, parameters)
         elif value is None or kind is bool or kind is str:
             traits += (len(parameters), Const, value)
         elif kind is Pointer:
             traits += (len(parameters), Pointer, value.dtype, value.aligned)
             parameters.append("Q")
+        elif isinstance(value, tuple):
+            traits += (len(parameters), kind, len(value))
+            _flatten(value, traits, parameters)
+        elif kind is Long:
+            traits += (len(parameters), Long)
+            parameters.append(value.value)
         elif kind is Scalar:
             traits += (len(parameters), Scalar, value.dtype)
             parameters.append(_STRUCT_CODES[value.dtype])

@@ -84,12 +84,12 @@ def _group_norm_backward(a: Any) -> Job | None:
 def _batch_sizes(a: Any, training: bool, *vectors: Tensor | None) -> Sizes | None:
     x, has_running = TensorSpec.of(a.x), a.running_mean is not None
     is_valid = (
-        (x.is_channels_first or x.is_channels_last)
+        (x.is_channels_last or x.is_channels_first)
         and has_running == (a.running_var is not None)
         and (has_running or training)
         and are_parameters(a.x, a.weight, a.running_mean, a.running_var, *vectors)
     )
-    return group_sizes(a.x, x.shape[1])._replace(across_batch=True) if is_valid else None
+    return Sizes(x.shape[0], x.shape[1], math.prod(x.shape[2:]), x.shape[1], True) if is_valid else None
 
 
 def _batch_norm(a: Any) -> Job | None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from faltung.devices import allocator_of
 from faltung.norms.forms import BackwardForm, Dense, Form, ForwardForm, Sizes
-from faltung.problem import ALIGNMENT, Device, Ints, TensorSpec
+from faltung.problem import ALIGNMENT, Device, Ints, TensorSpec, changed
 
 _FEWEST_ROWS, _LARGEST_PLANE, _NARROW_LOAD = 64, 1024, 4  # the last in bytes
 
@@ -27,7 +27,7 @@ class Job(NamedTuple):
 
 
 def _sources(*names: str, **renamed: str) -> dict[str, str]:
-    return {name: name for name in names} | renamed
+    return dict(zip(names, names, strict=True), **renamed)
 
 
 def _dense(spec: TensorSpec) -> Dense:
@@ -35,18 +35,15 @@ def _dense(spec: TensorSpec) -> Dense:
     return Dense(spec.dtype, spec.is_channels_last and spec.shape[1] > 1)
 
 
-def _readable(tensor: Tensor, channels_last: bool = False) -> TensorSpec:
-    """The tensor, or a copy that kernels can read. It keeps the innermost axis, and so the sums' order."""
-    spec = TensorSpec.of(tensor)
-    if not (spec.is_channels_first or spec.is_channels_last):
-        strides = spec.live_strides
-        channels_last = strides[1] == 1 or (channels_last and 1 not in strides[2:])
-        return TensorSpec.dense(spec.shape, spec.dtype, channels_last)
-    return TensorSpec(spec.shape, spec.strides, spec.dtype)
-
-
-def _copies(a: Any, **specs: TensorSpec) -> dict[str, TensorSpec]:
-    return {name: spec for name, spec in specs.items() if spec != TensorSpec.of(getattr(a, name))}
+def _read(name: str, a: Any, channels_last: bool = False) -> tuple[Dense, dict[str, TensorSpec]]:
+    """An input, and any copy that the kernels need. It keeps the innermost axis, and so the sums' order."""
+    spec = TensorSpec.of(getattr(a, name))
+    if spec.is_channels_last or spec.is_channels_first:
+        return _dense(spec), {} if spec.aligned else {name: changed(spec, aligned=True)}
+    strides = spec.live_strides
+    channels_last = strides[1] == 1 or (channels_last and 1 not in strides[2:])
+    copy = TensorSpec.dense(spec.shape, spec.dtype, channels_last)
+    return _dense(copy), {name: copy}
 
 
 def _dtype(vector: Tensor | TensorSpec | None) -> torch.dtype | None:
@@ -57,25 +54,23 @@ def forward_job(
     a: Any, sizes: Sizes, y: TensorSpec, saved: TensorSpec, reserve: TensorSpec | None = None
 ) -> Job:
     """The arguments are x, weight, bias and eps, and batch norm's own."""
-    x = _readable(a.x)
-    form = ForwardForm(
-        _dense(x), _dense(y), _dtype(a.weight), _dtype(a.bias), saved.dtype if saved.numel else None
-    )
+    x, copies = _read("x", a)
+    form = ForwardForm(x, _dense(y), _dtype(a.weight), _dtype(a.bias), saved.dtype if saved.numel else None)
     sources = _sources("x", "weight", "bias", "eps")
     if sizes.across_batch:
         form = form._replace(running=_dtype(a.running_mean), training=a.training)
         sources |= _sources("running_mean", "running_var", "momentum")
     results: dict[str, TensorSpec | None] = {"y": y, "saved_mean": saved, "saved_rstd": saved}
-    return Job(form, sizes, sources, _copies(a, x=x), results | ({"reserve": reserve} if reserve else {}))
+    return Job(form, sizes, sources, copies, results | ({"reserve": reserve} if reserve else {}))
 
 
 def backward_job(
     a: Any, sizes: Sizes, dx_strides: Ints, wanted: Sequence[bool], training: bool = True
 ) -> Job:
     """The arguments are dy, x, weight, mean and rstd. If those two are empty, the running ones serve."""
-    x = _readable(a.x)
-    dy = _readable(a.dy, _dense(x).channels_last)
-    dx = TensorSpec(x.shape, dx_strides, x.dtype) if wanted[0] else None
+    x, x_copy = _read("x", a)
+    dy, dy_copy = _read("dy", a, x.channels_last)
+    dx = TensorSpec(tuple(a.x.shape), dx_strides, x.dtype) if wanted[0] else None
     dweight, dbias = (
         TensorSpec.dense((sizes.channels,), a.weight.dtype) if is_wanted else None for is_wanted in wanted[1:]
     )
@@ -84,8 +79,8 @@ def backward_job(
     if from_variance:
         sources |= _sources("eps", mean="running_mean", spread="running_var")
     form = BackwardForm(
-        dy=_dense(dy),
-        x=_dense(x),
+        dy=dy,
+        x=x,
         dx=_dense(dx) if dx else None,
         weight=_dtype(a.weight),
         dweight=_dtype(dweight),
@@ -94,7 +89,7 @@ def backward_job(
         from_variance=from_variance,
         training=training,
     )
-    return Job(form, sizes, sources, _copies(a, dy=dy, x=x), {"dx": dx, "dweight": dweight, "dbias": dbias})
+    return Job(form, sizes, sources, dy_copy | x_copy, {"dx": dx, "dweight": dweight, "dbias": dbias})
 
 
 def made_channels_last(job: Job) -> Job:
@@ -116,12 +111,12 @@ def with_planes_as_channels(job: Job) -> Job:
     So batch norm takes its elements for channels, each plane for a group, and the batch for the rows.
     """
     (batch, channels, positions, _, across_batch), form = job.sizes, job.form
+    if not (across_batch and batch >= _FEWEST_ROWS and 1 < positions <= _LARGEST_PLANE):
+        return job
     tensors = {name: each for name, each in form._asdict().items() if isinstance(each, Dense)}
     itemsize = form.x.dtype.itemsize
     if (
-        not across_batch
-        or any(each.channels_last for each in tensors.values())
-        or not (batch >= _FEWEST_ROWS and 1 < positions <= _LARGEST_PLANE)
+        any(each.channels_last for each in tensors.values())
         or math.gcd(positions * itemsize, ALIGNMENT) > _NARROW_LOAD
         or channels * positions * itemsize % ALIGNMENT
     ):

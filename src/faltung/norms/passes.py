@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ _SCRATCH, _NUMBER = Pointer(torch.float32), Scalar(torch.float32)
 _UNFUSED = {"enable_fp_fusion": False}
 
 
+@functools.cache
 def _vector(dtype: torch.dtype | None) -> Pointer | None:
     """Parameters are often slices of one flat buffer, at any alignment."""
     return None if dtype is None else Pointer(dtype, aligned=False)
@@ -42,15 +44,16 @@ def _activation(form: Form) -> dict[str, Any]:
 def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: dict[str, Any]) -> Launch:
     from faltung.kernels.norms.tiles import Walk
 
-    positions = sizes.positions if tile.folded else sizes.rows
+    rows, parts = sizes.rows, tile.parts(sizes)
+    positions = sizes.positions if tile.folded else rows
     walk = Walk(
         channels=multiple(sizes.channels, tile.channel_run),
         positions=multiple(positions, tile.position_run),
-        rows=multiple(sizes.rows, tile.position_run),
+        rows=multiple(rows, tile.position_run),
         groups=sizes.groups,
         group_size=divisor(sizes.group_size),
         channel_tiles=divisor(ceil_div(sizes.channels, tile.channels)),
-        parts=divisor(tile.parts(sizes)),
+        parts=divisor(parts),
         runs=divisor(positions // tile.position_run),
         steps=tile.steps,
         CHANNELS=Const(tile.channels),
@@ -61,7 +64,7 @@ def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: d
         ACROSS_BATCH=sizes.across_batch,
     )
     options = {"num_warps": WARPS, "maxnreg": tile.registers, **_UNFUSED}
-    return Launch(kernel, (tile.programs(sizes),), device, arguments | {"walk": walk}, **options)
+    return Launch(kernel, (tile.columns(sizes) * parts,), device, arguments | {"walk": walk}, **options)
 
 
 class _Moments:

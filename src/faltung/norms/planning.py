@@ -64,20 +64,20 @@ def _verdict(
     trial: verification.Trial, compilations: Compilations, policy: Policy
 ) -> verification.Verdict | None:
     """None while there can be none yet."""
-    if trial not in verification.verdicts:
-        if is_capturing(trial.device):
-            if policy.deterministic:
-                raise FaltungError(
-                    "a norm's kernels can't be checked while a CUDA graph is captured, and PyTorch's own "
-                    "give other bits: run the step once before capturing it"
-                )
-            return None
-        waits = policy.search != "background" or policy.deterministic
-        if not (waits or all(compilation.done() for compilation in compilations)):
-            return None
-        with running_on(trial.device):
-            verification.verdicts[trial] = verification.judge(trial)
-    return verification.verdicts[trial]
+    if verdict := verification.verdicts.get(trial):
+        return verdict
+    if is_capturing(trial.device):
+        if policy.deterministic:
+            raise FaltungError(
+                "a norm's kernels can't be checked while a CUDA graph is captured, and PyTorch's own "
+                "give other bits: run the step once before capturing it"
+            )
+        return None
+    waits = policy.search != "background" or policy.deterministic
+    if not (waits or all(compilation.done() for compilation in compilations)):
+        return None
+    with running_on(trial.device):
+        return verification.verdicts.setdefault(trial, verification.judge(trial))
 
 
 def plan_job(job: Job, call: Call, channels_last: bool = False) -> Planned | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from typing import NamedTuple
@@ -19,7 +20,7 @@ REGISTERS = 64
 # A lane's running sum stays short, which keeps it accurate.
 MOST_REDUCING_STEPS = 64
 # Short programs end together. Longer ones pay for an activation, or for loading many channels' statistics.
-MAPPING_STEPS, LONG_MAPPING_STEPS = 1, 4
+LONG_MAPPING_STEPS = 4
 _REGISTER_FILE = 2**16
 _FULL_WAVE = 0.7
 INVARIANT_STEPS = 16
@@ -52,8 +53,12 @@ class Tile(NamedTuple):
     def parts(self, sizes: Sizes) -> int:
         return ceil_div(sizes.rows, self.part_rows)
 
+    def columns(self, sizes: Sizes) -> int:
+        """How many programs work on each part."""
+        return sizes.samples * ceil_div(sizes.channels, self.channels)
+
     def programs(self, sizes: Sizes) -> int:
-        return sizes.samples * ceil_div(sizes.channels, self.channels) * self.parts(sizes)
+        return self.columns(sizes) * self.parts(sizes)
 
 
 class Tiling(NamedTuple):
@@ -66,10 +71,10 @@ class Tiling(NamedTuple):
 
 def _tile(tensors: tuple[Dense, ...], loaded: int, sizes: Sizes) -> Tile:
     """With one step. The widest dtype sets the vector, so a thread has the same elements of each tensor."""
-    vector = ALIGNMENT // max(tensor.dtype.itemsize for tensor in tensors)
+    dtypes, are_last = zip(*tensors, strict=True)
+    vector = ALIGNMENT // max([dtype.itemsize for dtype in dtypes])
     elements, unroll = _THREADS * vector, LOADS_IN_FLIGHT // loaded
-    any_last = any(tensor.channels_last for tensor in tensors)
-    any_first = not all(tensor.channels_last for tensor in tensors)
+    any_last, any_first = any(are_last), not all(are_last)
     channel_run = math.gcd(sizes.channels, vector) if any_last else 1
     position_run = math.gcd(sizes.positions, vector) if any_first else 1
     folded = any_first and sizes.rows != sizes.positions
@@ -92,28 +97,27 @@ def _wave(tile: Tile, device: Device) -> int:
 
 def _in_whole_waves(tile: Tile, sizes: Sizes, device: Device) -> Tile:
     """A reducing program ends in a slow merge of its lanes, so there are few, and few wait for the last."""
-    steps, wave = tile.parts(sizes), _wave(tile, device)
-    columns = tile.programs(sizes) // steps
+    steps, columns, wave = tile.parts(sizes), tile.columns(sizes), _wave(tile, device)
     for waves in itertools.count(ceil_div(columns * ceil_div(steps, MOST_REDUCING_STEPS), wave)):
-        longer = tile._replace(steps=ceil_div(steps, waves * wave // columns))
-        programs = longer.programs(sizes)
-        if longer.steps == 1 or programs >= _FULL_WAVE * round_up(programs, wave):
+        in_part = ceil_div(steps, waves * wave // columns)
+        programs = columns * ceil_div(steps, in_part)
+        if in_part == 1 or programs >= _FULL_WAVE * round_up(programs, wave):
             break
-    return longer
+    return tile._replace(steps=in_part)
 
 
 def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
     tile = _tile(form.mapped, len(form.mapped) - 1, sizes)
     is_long = form.activation or (tile.channels > 1 and len(form.mapped) > 2)
-    most = min(
-        LONG_MAPPING_STEPS if is_long else MAPPING_STEPS,
-        ceil_div(tile.programs(sizes), 2 * _wave(tile, device)),
-    )
-    return tile._replace(steps=ceil_div(tile.parts(sizes), ceil_div(tile.parts(sizes), most)))
+    if not is_long:
+        return tile
+    steps = tile.parts(sizes)
+    most = min(LONG_MAPPING_STEPS, ceil_div(tile.columns(sizes) * steps, 2 * _wave(tile, device)))
+    return tile._replace(steps=ceil_div(steps, ceil_div(steps, most)))
 
 
 def _lanes(terms: int) -> int:
-    return next((lanes for lanes in MERGE_LANES if terms <= 2 * lanes), MERGE_LANES[-1])
+    return MERGE_LANES[bisect.bisect_left(MERGE_LANES[:-1], terms / 2)]
 
 
 def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) -> Tiling | None:
@@ -131,7 +135,7 @@ def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) 
     if batch_invariant:
         return Tiling(reducing, mapping, _lanes(sizes.group_size * parts), MERGE_LANES[1])
     # The parts of one wave. Unlike the real number, it is the same at any image size, and so is the binary.
-    usual = ceil_div(_wave(reducing, device), reducing.programs(sizes) // parts)
+    usual = ceil_div(_wave(reducing, device), reducing.columns(sizes))
     return Tiling(
         reducing, mapping, _lanes(sizes.group_size * usual), _lanes(sizes.samples * sizes.sharing * usual)
     )

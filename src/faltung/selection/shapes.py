@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -53,6 +54,7 @@ def _sizeless_step(step: SumStep | ActivationStep) -> Hashable:
     return (_sizeless(step.tensor), step.scaled) if isinstance(step, SumStep) else (step.name, step.alpha)
 
 
+@functools.lru_cache(maxsize=256)  # a tensor is an operand of several passes
 def _sizeless(spec: TensorSpec) -> Hashable:
     layout = _layout(spec)
     # Code that is right below 2**31 bytes or elements is often wrong above, so no check carries across.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -220,6 +221,11 @@ class Store:
         return hinted_together(strides, spec.vector_length if live[1] == 1 else self.run)
 
 
+@functools.cache
+def _compiled_in(form: Any) -> Any:
+    return form._make(map(Const, form))
+
+
 def _launch(problem: Problem, config: Config, rounded: str, stores_vectors: bool) -> Launch:
     from faltung.kernels.implicit_gemm.convolve import Channels, Form, Layout, convolve
 
@@ -294,7 +300,7 @@ def _launch(problem: Problem, config: Config, rounded: str, stores_vectors: bool
             plane_runs=divisor(store.block // store.run) if store.run else None,
             target_pixels=Multiple(store.pixels, store.run) if store.run else None,
         ),
-        "form": Form(*map(Const, form)),
+        "form": _compiled_in(form),
         **_axis_arguments(problem, walks, fields, source_strides, source_run),
     }
     grid = (tiling.programs,)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from faltung.integers import round_up
 from faltung.launch.arguments import ONE, Const
 from faltung.problem import ROLES, Ints, Problem, Role, TensorSpec, changed, dense_strides, joint_stride
@@ -46,6 +48,7 @@ def _copied_size(problem: Problem, axis: int) -> int:
     return size if size == problem.y.shape[2 + axis] and reads_inside(problem, axis) else 0
 
 
+@functools.lru_cache(maxsize=256)
 def _merged(spec: TensorSpec, axis: int) -> TensorSpec | None:
     shape, strides, at = spec.shape, spec.strides, 2 + axis
     stride = joint_stride(((shape[at], strides[at]), (shape[at + 1], strides[at + 1])))
