@@ -1,4 +1,4 @@
-"""A compiled int8 ResNet-50 beside the same network in bfloat16, both under `enable(fuse=True)`.
+"""A compiled int8 ResNet-50 beside the same network in bfloat16, both under `enable()`.
 
 It is quantised by the manual's recipe, which needs `torchao`. Each quantised tensor is also compared with the
 one that the quantised graph gives in float32, from the same quantised tensors before it.
@@ -6,12 +6,14 @@ one that the quantised graph gives in float32, from the same quantised tensors b
 
 import copy
 import statistics
+from dataclasses import replace
 from typing import Any
 
 import common
 import torch
 import torchvision
 from torch import Tensor, fx, nn
+from whole_networks import profiled
 
 import faltung
 from faltung.bench.contest import machine
@@ -25,7 +27,16 @@ def quantized(model: nn.Module, images: Tensor) -> fx.GraphModule:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
-    quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+    default = x86.get_default_x86_inductor_quantization_config()
+    signed = replace(
+        default.input_activation,
+        dtype=torch.int8,
+        quant_min=-128,
+        quant_max=127,
+        qscheme=torch.per_tensor_symmetric,
+    )
+    config = replace(default, input_activation=signed, output_activation=signed)
+    quantizer = x86.X86InductorQuantizer().set_global(config)
     program = torch.export.export(model, (images,), strict=True)
     observed = prepare_pt2e(program.module(), quantizer)
     observed(images)
@@ -56,7 +67,7 @@ def steps_apart(module: fx.GraphModule, images: Tensor) -> list[int]:
     graph, copies = fx.Graph(), {}
     graph.graph_copy(module.graph, copies)
     graph.output([copies[node] for node in _quantizers(module.graph)])
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         reference = _Reference(module, torch.compile(fx.GraphModule(module, graph))(images))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         reference.run(images)
@@ -78,7 +89,7 @@ def main() -> None:
     apart = steps_apart(int8, images)
     halves, compiled = images.bfloat16(), [torch.compile(each) for each in (model.bfloat16().eval(), int8)]
     steps = {"bf16": lambda: compiled[0](halves), "int8": lambda: compiled[1](images)}
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         for step in steps.values():
             common.milliseconds(step, device, 2)
         compiler.wait_for_all()
@@ -86,6 +97,7 @@ def main() -> None:
             [common.milliseconds(step, device, STEPS if is_gpu else 1) for step in steps.values()]
             for _ in range(ROUNDS if is_gpu else 1)
         ]
+        profiles = {name: profiled(step, device) for name, step in steps.items()}
     bf16_ms, int8_ms = (round(statistics.median(each), 3) for each in zip(*rounds, strict=True))
     row = {
         "bf16_ms": bf16_ms,
@@ -95,7 +107,9 @@ def main() -> None:
         "quantised_tensors": len(apart),
         "most_steps_apart": max(apart),
     }
-    common.save(path := arguments.out / "int8-network.json", {"machine": machine(device), "rows": [row]})
+    common.save(
+        path := arguments.out / "int8-network.json", {"machine": machine(device), "rows": [row | profiles]}
+    )
     print(f"{row}\nwrote {path}")
     raise SystemExit(max(apart) > 1 or not row["int8_passes"])
 

@@ -5,9 +5,8 @@ statistics are compared with stock's. Last, a profile gives the device time by k
 that has a result from this device and these versions is skipped, so an interrupted run can go on.
 
 With --compiled each side has a process of its own, so that they share no graph and no count towards Dynamo's
-limit on recompiling.
-
-Before any timing, throwaway processes fill the compilers' caches side by side.
+limit on recompiling. They compile side by side, and then choose their convolutions' kernels one at a time.
+In eager mode, throwaway processes fill the compilers' caches first.
 """
 
 import collections
@@ -28,23 +27,25 @@ from torch import Tensor
 from torch.autograd import DeviceType
 
 import faltung
+from faltung import selection
 from faltung.bench.contest import machine
 from faltung.calls.replay import replayer
 from faltung.comparison.profiling import profile_of
 from faltung.hooks import switch
 from faltung.launch import compiler
+from faltung.selection.store.plan_files import clear_plans
 
 EXTRA_SIDES = {
     "channels_last": {"channels_last": True},
     "no_norms": {"norms": False},
-    "fused": {"fuse": True},
+    "unfused": {"fuse": False},
 }
 Fields = dict[str, Any] | None  # of a policy; None is stock
 Sides = dict[str, Fields]
 Tensors = dict[str, dict[str, Tensor]]
 WARM_STEPS, ROUNDS, STEPS = 2, 5, 3
 MOST_ROUNDS, STEADY = 15, 1.03
-WARMING_PROCESSES = 5  # more would not fit on the GPU
+WARMING_PROCESSES, COMPILING_PROCESSES = 5, 8  # more would not fit on the GPU
 COSTLIEST_KERNELS = 12
 # A tensor matches if it is no further from stock's than this many times what rounding alone moves stock's.
 NOISE_FACTOR = 4
@@ -109,6 +110,9 @@ class Stepper:
     def milliseconds(self, steps: int) -> float:
         return common.milliseconds(lambda: self.step(self.x), self.device, steps)
 
+    def profile(self) -> dict[str, Any]:
+        return profiled(lambda: self.step(self.x), self.device)
+
 
 @contextlib.contextmanager
 def side(fields: Fields) -> Iterator[None]:
@@ -145,18 +149,18 @@ def comparison(ours: Tensors, stock: Tensors, nudged: Tensors, rounding: float) 
     return parts | {"matches": not any(part["mismatched"] for part in parts.values())}
 
 
-def profiled(stepper: Stepper) -> dict[str, Any]:
+def profiled(step: Callable[[], object], device: str) -> dict[str, Any]:
     """A step's device time, by kind of operator and for the costliest kernels."""
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
         time.sleep(0.2)  # CUPTI can drop the kernels that run just after it has started
-        stepper.milliseconds(1)
+        common.milliseconds(step, device, 1)
     events = [event for event in profile.events() if event.device_type == DeviceType.CPU]
     kernels = collections.Counter()
     for event in {event.id: event for event in reversed(events) if event.kernels}.values():
         for kernel in event.kernels:
             is_atens = "at::native" in kernel.name  # whose names are pages of templates
             kernels[event.name if is_atens else kernel.name[:48]] += kernel.duration / 1e3
-    kinds = collections.Counter(profile_of(events, stepper.device == "cuda").kinds)
+    kinds = collections.Counter(profile_of(events, device == "cuda").kinds)
     tables = {"device_ms": kinds.most_common(), "kernels_ms": kernels.most_common(COSTLIEST_KERNELS)}
     return {name: {key: round(ms, 2) for key, ms in rows} for name, rows in tables.items()}
 
@@ -180,6 +184,7 @@ def load(name: str, device: str) -> None:
         torch.nn.functional.conv2d(x, x).sum().item()
 
 
+@functools.cache
 def prepared(name: str, device: str, compiled: bool) -> Stepper:
     load(name, device)
     torch.backends.cudnn.benchmark = True
@@ -189,12 +194,28 @@ def prepared(name: str, device: str, compiled: bool) -> Stepper:
     return stepper
 
 
-def fill_caches(name: str, device: str, sides: Sides, compiled: bool) -> None:
-    stepper = prepared(name, device, compiled)
+def fill_caches(name: str, device: str, sides: Sides) -> None:
+    stepper = prepared(name, device, compiled=False)
     for fields in sides.values():
         with side(fields):
             stepper.milliseconds(1)
     compiler.wait_for_all()
+
+
+def compile_side(name: str, device: str, fields: Fields) -> None:
+    """No kernel that is chosen on a busy GPU may serve later."""
+    stepper, cudnn = prepared(name, device, compiled=True), torch.backends.cudnn
+    try:
+        # PyTorch can't forget a choice of cuDNN's, but it files each under this flag.
+        cudnn.deterministic, cudnn.benchmark = fields is None, fields is not None
+        with side(fields):
+            stepper.milliseconds(2)
+    finally:
+        cudnn.deterministic, cudnn.benchmark = False, True
+        compiler.wait_for_all()
+        clear_plans(faltung.Policy())
+        selection.reset()
+        torch.cuda.empty_cache()
 
 
 def warmed_up(stepper: Stepper) -> dict[str, Any]:
@@ -235,7 +256,7 @@ def measure(name: str, device: str, sides: Sides) -> dict[str, Any]:
     # Profiling comes last, since launches may cost more after it.
     for each, record in records.items():
         with side(sides[each]):
-            record |= profiled(stepper)
+            record |= stepper.profile()
     return row_of(records)
 
 
@@ -251,13 +272,30 @@ def measure_compiled_side(name: str, device: str, fields: Fields, stocks_file: P
             torch.save((tensors, stepper.nudged_tensors()), stocks_file)
         else:
             record |= comparison(tensors, *torch.load(stocks_file), stepper.rounding)
-        return record | profiled(stepper)
+        return record | stepper.profile()
 
 
-def loading(name: str, device: str, count: int) -> list[common.FreshProcess]:
-    processes = [common.FreshProcess() for _ in range(count)]
-    for process in processes:
+def loading(names: list[str], device: str) -> dict[str, list[common.FreshProcess]]:
+    processes = {name: [common.FreshProcess()] for name in names}
+    for name, (process,) in processes.items():
         process.start(load, name, device)
+    return processes
+
+
+def compiling(
+    names: list[str], device: str, sides: Sides, stores: str
+) -> dict[str, list[common.FreshProcess]]:
+    """Each side's process, once all have compiled. One that ran out of memory tries again in its turn."""
+    shares = {"LOCAL_WORLD_SIZE": "4", "TORCHINDUCTOR_COMPILE_THREADS": "4"}
+    processes = {
+        name: [common.FreshProcess(FALTUNG_CACHE_DIR=f"{stores}/{name}-{each}", **shares) for each in sides]
+        for name in names
+    }
+    with ThreadPoolExecutor(COMPILING_PROCESSES) as pool:
+        for name in names:
+            for process, fields in zip(processes[name], sides.values(), strict=True):
+                process.start(load, name, device)
+                pool.submit(process.call, compile_side, name, device, fields)
     return processes
 
 
@@ -278,23 +316,19 @@ def measure_compiled(
     return records | {"failure": failures[0]} if failures else row_of(records)
 
 
-def warm(names: list[str], device: str, sides: Sides, compiled: bool) -> None:
+def warm(names: list[str], device: str, sides: Sides) -> None:
     """What the processes pick on a busy GPU ends with them, and with their store."""
-    groups = [{each: fields} for each, fields in sides.items()] if compiled else [sides]
     with tempfile.TemporaryDirectory() as store, ThreadPoolExecutor(WARMING_PROCESSES) as pool:
         for name in names:
-            for group in groups:
-                process = common.FreshProcess(
-                    FALTUNG_CACHE_DIR=store, LOCAL_WORLD_SIZE=str(WARMING_PROCESSES)
-                )
-                pool.submit(last_call, process, fill_caches, name, device, group, compiled)
+            process = common.FreshProcess(FALTUNG_CACHE_DIR=store, LOCAL_WORLD_SIZE=str(WARMING_PROCESSES))
+            pool.submit(last_call, process, fill_caches, name, device, sides)
 
 
 def main() -> None:
     parser, stages = common.options(__doc__), ["warm", "measure"]
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=list(NETWORKS))
     parser.add_argument("--sides", nargs="+", choices=EXTRA_SIDES, default=[], help="beside the two")
-    parser.add_argument("--stages", nargs="+", choices=stages, default=stages)
+    parser.add_argument("--stages", nargs="+", choices=stages, default=stages, help="in eager mode")
     parser.add_argument("--compiled", action="store_true", help="measure under torch.compile")
     parser.add_argument("--again", action="store_true", help="also measure networks that have a result")
     arguments = common.parse(parser)
@@ -308,11 +342,12 @@ def main() -> None:
         return all(f"{each}_ms" in row for each in sides)
 
     names = [name for name in arguments.networks if arguments.again or not is_done(rows.get(name, {}))]
-    if "warm" in arguments.stages and device == "cuda":
-        warm(names, device, sides, compiled)
+    if "warm" in arguments.stages and device == "cuda" and not compiled:
+        warm(names, device, sides)
     if "measure" not in arguments.stages:
         return
-    ahead = {name: loading(name, device, len(sides) if compiled else 1) for name in names}
+    stores = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    ahead = compiling(names, device, sides, stores.name) if compiled else loading(names, device)
     for name, processes in ahead.items():
         rows[name] = {"network": name} | (
             measure_compiled(processes, name, device, sides)

@@ -149,6 +149,7 @@ OPTIONAL = {
     "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
 }
 _NAMES = PYTORCH | TRITON | OPTIONAL
+VERSION_ATTRIBUTE = "_version"  # what `version_of` reads
 
 
 def _find(name: str) -> Any:

@@ -86,7 +86,7 @@ class Policy:
     cache_dir: str | os.PathLike[str] | None = None
     # New fields go last: saved exports hold the fields by position, and older pickles get the default.
     norms: bool = True
-    fuse: bool = False
+    fuse: bool = True
     channels_last: bool = False
 
     def __post_init__(self) -> None:

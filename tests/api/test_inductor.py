@@ -66,7 +66,7 @@ def test_gradients_reach_faltung_through_the_cpp_wrapper(function, layer, randn,
 
 
 def test_the_cpp_wrapper_gets_no_shim_for_backward_and_no_graph_cached_without_faltung(layer, options_given):
-    with faltung.enabled():
+    with faltung.enabled(fuse=False):
         for options in ({}, CPP_WRAPPER):
             torch.compile(plain, options=options)(*layer)
     assert "aten.convolution_backward.default" not in compat.c_shims

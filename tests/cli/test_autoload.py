@@ -125,6 +125,7 @@ def test_run_passes_itself_and_its_flags_to_ranks_that_the_script_starts(python,
     )
     assert code == 0, errors
     policy = f"workspace_limit=1 MiB, deterministic=True, search=heuristic, cache_dir={tmp_path / 'store'}"
+    policy += ", fuse=False"  # because it records
     ranks = ["faltung[rank1]", "faltung"]
     assert re.findall(r"(.*): policy: (.*)", errors) == [(rank, policy) for rank in ranks]
     assert re.findall(r"(.*): convolution calls: 1;", errors) == ranks

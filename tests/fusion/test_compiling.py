@@ -12,9 +12,10 @@ from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import faltung
-from faltung import compat
+from faltung import compat, selection
 from faltung.fusion import passes
 from faltung.policy import Policy
+from faltung.selection.store.plan_files import export_plans
 from support.fusing import check, maker, step, targets
 
 FUSED, STOCK = "faltung.packed_conv.default", "aten.convolution.default"
@@ -95,7 +96,7 @@ def test_a_users_pass_runs_first(hook, tensors, graphs):
 
 def test_the_caches_key_has_the_policy_the_release_and_the_users_pass(monkeypatch):
     def key(theirs=None, **fields):
-        added = passes.options(Policy(fuse=True, **fields), lambda name: theirs)[HOOKS[1]]
+        added = passes.options(Policy(**fields), lambda name: theirs)[HOOKS[1]]
         each_pass = added if isinstance(added, list) else [added]
         keys = tuple(each.uuid() if isinstance(each, CustomGraphPass) else None for each in each_pass)
         return keys if all(keys) else None
@@ -149,12 +150,45 @@ def test_a_gradient_that_cant_be_channels_last_keeps_the_forward_graph_too(graph
     assert all("no candidate for the wgrad" in line for line in said())
 
 
-def test_stored_choices_go_on_serving(tensors, graphs, said):
-    with faltung.enabled(search="measure"):
-        torch.compile(block)(*tensors)
+def residual_blocks(x, w, bias):
+    y = F.conv2d(x, w, bias, padding=1).relu()
+    return F.conv2d(F.conv2d(y, w, padding=1) + y, w) * 2 + F.conv2d(x, w)
+
+
+@pytest.mark.parametrize("source", ["store", "plan file"])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["first", "last"])
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
+def test_stored_choices_serve_in_the_form_that_was_tuned(
+    fused, grad, layout, source, device, graphs, said, tmp_path
+):
+    new, fields = maker(device, grad=grad), {"search": "stored"}
+    tensors = [each.contiguous(memory_format=layout) for each in (new(2, 4, 6, 6), new(4, 4, 3, 3))], new(4)
+    check(residual_blocks, *tensors[0], tensors[1], search="measure", tune_budget=0, fuse=fused)
+    tuned = {row.problem for row in faltung.stats()}
+    if source == "plan file":
+        export_plans(tmp_path / "plans.json", Policy())
+        fields |= {"plans": tmp_path / "plans.json", "cache_dir": tmp_path / "empty"}
     torch.compiler.reset()
-    check(block, *tensors, search="stored")
-    assert are_fused(graphs) == [False, False] and "stored choices" in said()[0]
+    selection.reset()
+    graphs.clear()
+    check(residual_blocks, *tensors[0], tensors[1], **fields)
+    served = {row.problem for row in faltung.stats()}
+    if fused:
+        assert served == tuned and FUSED in targets(graphs[0])
+    else:
+        assert len(served) == len(tuned) and not any(problem.epilogue.steps for problem in served)
+    assert FUSED in targets(graphs[0]) or any("no choice is stored" in line for line in said())
+
+
+def test_the_caches_key_follows_what_is_stored(tensors):
+    def key():
+        return passes.Fusion(Policy(search="stored")).key()
+
+    before = key()
+    with faltung.enabled(search="measure"):
+        block(*tensors)
+    assert before != key() == key()
 
 
 @pytest.mark.parametrize(
@@ -190,7 +224,7 @@ def test_exports_and_aotinductor_get_no_operator_of_faltungs(tensors, monkeypatc
         lambda graph, inputs, config_patches, **_: given.append(config_patches) or graph,
     )
     model = torch.nn.Conv2d(4, 4, 3).to(tensors[0])
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         program = torch.export.export(model, tensors[:1]).run_decompositions()
         ahead_of_time = torch._TorchCompileAOTInductorWrapper(None, None, None)
         step(torch.compile(block, backend=ahead_of_time), tensors)
@@ -209,7 +243,7 @@ def normed_layers():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_onnx_file_runs_without_faltung(tmp_path):
     reference, model, x = pytest.importorskip("onnx.reference"), normed_layers(), torch.randn(2, 4, 6, 6)
-    with faltung.enabled(fuse=True, channels_last=True):
+    with faltung.enabled(channels_last=True):
         torch.onnx.export(model, (x,), path := str(tmp_path / "model.onnx"), input_names=["x"], dynamo=False)
     (y,) = reference.ReferenceEvaluator(path).run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(y), model(x))
@@ -220,7 +254,7 @@ def test_an_onnx_file_runs_without_faltung(tmp_path):
 def test_an_aotinductor_package_runs_without_faltung(tmp_path):
     model, x = normed_layers(), torch.randn(2, 4, 6, 6)
     torch.save((x, model(x).detach()), tmp_path / "pair.pt")
-    with faltung.enabled(fuse=True, channels_last=True):
+    with faltung.enabled(channels_last=True):
         program = torch.export.export(model, (x,))
         torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
     script = (
@@ -233,7 +267,7 @@ def test_an_aotinductor_package_runs_without_faltung(tmp_path):
 
 @pytest.mark.slow
 def test_enable_imports_no_compiler():
-    script = "import sys, faltung; faltung.enable(fuse=True); print(*sys.modules)"
+    script = "import sys, faltung; faltung.enable(); print(*sys.modules)"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     modules = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True).split()
     assert "faltung.hooks.fusing" in modules and not {"torch._inductor", "faltung.fusion"} & set(modules)
@@ -247,3 +281,23 @@ def test_a_recomputed_layer_that_only_gives_a_shape(device, graphs):
 
     check(twice, maker(device, grad=True)(2, 4, 6, 6), maker(device)(4, 4, 3, 3))
     assert are_fused(graphs) == [True, False]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grad", [False, True], ids=["inference", "training"])
+def test_reduce_overhead_replays_fused_calls(grad, device, said):
+    if device == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
+
+    def twice(x, w):
+        return block(block(x, w) + x, w)
+
+    new, compiled = maker(device, grad=grad), torch.compile(twice, mode="reduce-overhead")
+    counters.clear()
+    with config.patch(fx_graph_cache=False):
+        for _ in range(4):  # it warms up, records, and then replays
+            torch.compiler.cudagraph_mark_step_begin()
+            check(twice, new(2, 4, 6, 6), new(4, 4, 3, 3), compiled=compiled)
+    assert "fused with relu" in said() and not counters["inductor"]["cudagraph_skips"]
+    # A replay doesn't pass through Faltung.
+    assert 0 < sum(row.calls for row in faltung.stats() if row.layer_pass == "wgrad" or not grad) < 4 * 2

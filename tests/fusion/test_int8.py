@@ -43,7 +43,7 @@ def generated(seed, device, activation=F.relu, narrow=False):
 
 def assert_within_a_step(block, tensors):
     """Only a value that lies on the edge between two steps may round the other way."""
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         actual = torch.compile(block)(*tensors)
     expected = block(*tensors)
     assert_close(actual.int(), expected.int(), atol=1, rtol=0)
@@ -101,3 +101,54 @@ def test_steps_that_only_pick_values_stay_in_bytes(name, scale, device, graphs):
     w = torch.randint(-127, 127, (8, 8, 3, 3), dtype=torch.int8, device=device)
     assert_within_a_step(block, [torch.randn(2, 8, 8, 8, device=device), w])
     assert any("dequantize" in target for target in targets(graphs[0])) == (scale != 0.02)
+
+
+class Quantized(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.register_buffer("w", torch.randint(-127, 127, (8, 8, 3), dtype=torch.int8, device=device))
+        self.register_buffer("scales", 0.001 + torch.rand(8, device=device) / 1000)
+        self.register_buffer("zero_points", torch.zeros(8, dtype=torch.int64, device=device))
+
+    def forward(self, x):
+        w = Q.dequantize_per_channel.default(self.w, self.scales, self.zero_points, 0, -127, 127, torch.int8)
+        return F.conv1d(Q.dequantize_per_tensor.default(x, 0.02, 0, -128, 127, torch.int8), w)
+
+
+@pytest.mark.parametrize("change", ["written", "loaded", "replaced", "another model"])
+def test_zero_points_are_dropped_only_while_they_are_zero(change, device, graphs):
+    model, x = Quantized(device), torch.randint(-128, 127, (2, 8, 9), dtype=torch.int8, device=device)
+    compiled, ones = torch.compile(lambda model, x: model(x)), torch.ones_like(model.zero_points)
+
+    def check():
+        expected = model(x)
+        with faltung.enabled():
+            assert_close(compiled(model, x), expected, atol=1e-4, rtol=1e-4)
+
+    check()
+    check()
+    if change == "written":
+        model.zero_points[3] = 5
+    elif change == "loaded":
+        model.load_state_dict({"zero_points": ones}, strict=False)
+    else:
+        model = Quantized(device) if change == "another model" else model
+        model.zero_points = ones
+    check()
+    assert [row.problem.epilogue.weight_zero_point for row in faltung.stats()] == [None, "channel"]
+    assert len(graphs) == 2
+
+
+@pytest.mark.slow
+def test_inductor_lowers_a_weight_that_no_convolution_takes(device):
+    class Beside(Quantized):
+        def forward(self, x):
+            w = Q.dequantize_per_channel.default(
+                self.w, self.scales, self.zero_points, 0, -127, 127, torch.int8
+            )
+            return super().forward(x), w
+
+    model, x = Beside(device), torch.randint(-128, 127, (2, 8, 9), dtype=torch.int8, device=device)
+    expected = model(x)
+    with faltung.enabled():
+        assert_close(torch.compile(model)(x), expected, atol=1e-4, rtol=1e-4)

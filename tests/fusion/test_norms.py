@@ -55,7 +55,7 @@ def operands(device, rank=2, grad=True):
 def check(function, tensors, compiled=None, **fields):
     """As close to float64 as eager mode, give or take."""
     exact, eager = step(function, [each.double() for each in tensors]), step(function, tensors)
-    with faltung.enabled(fuse=True, **fields):
+    with faltung.enabled(**fields):
         actual = step(compiled or torch.compile(function), tensors)
     for ours, stock, true in zip(actual, eager, exact, strict=True):
         assert (ours.dtype, live_strides(ours)) == (stock.dtype, live_strides(stock))

@@ -88,7 +88,7 @@ def test_half_precision_fuses_through_inductors_casts(name, device, graphs, said
 
     tensors = new(2, 8, 9), new(8, 8, 3) / 8, new(8), new(8), new(8).exp()
     exact = block(*(tensor.double() for tensor in tensors))
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         y = torch.compile(block)(*tensors)
     assert said() == [f"fused with sum, scale, sum, {name}"]
     assert y.dtype == torch.bfloat16 and (y - exact).norm() <= (block(*tensors) - exact).norm()
@@ -102,7 +102,7 @@ def test_upsampling_in_float32_keeps_a_cast_that_rounds(dtype, device, graphs, s
         return F.conv1d(F.interpolate(x.float(), scale_factor=2).to(dtype), w)
 
     x, w = maker(device, dtype)(2, 1, 9) / 3, torch.ones(1, 1, 1, dtype=dtype, device=device)
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         assert torch.equal(torch.compile(block)(x, w), block(x, w))
     assert said() == ["fused with upsampling"]
 
@@ -179,7 +179,7 @@ def test_batch_norm_goes_into_weights_that_are_small_and_not_float16(dtype, size
 
     new = maker(device, dtype)
     tensors = new(1, 4, size, size), new(4, 4, 3, 3), new(4), new(4), new(4).exp(), new(4)
-    with faltung.enabled(fuse=True):
+    with faltung.enabled():
         y = torch.compile(block)(*tensors)
     exact = block(*(tensor.double() for tensor in tensors))
     assert (y - exact).norm() <= 8 * torch.finfo(dtype).eps * exact.norm()

@@ -1,4 +1,4 @@
-"""Hold a function that is compiled under `fuse=True` against the same one in stock eager mode."""
+"""Hold a function that is compiled under Faltung against the same one in stock eager mode."""
 
 import torch
 from torch.testing import assert_close
@@ -26,7 +26,7 @@ def step(function, tensors, seed=1):
 def check(function, *tensors, compiled=None, **fields):
     """Values and strides. In float64 the default tolerance leaves no room for a wrong rewrite."""
     expected = step(function, tensors)
-    with faltung.enabled(**{"fuse": True} | fields):
+    with faltung.enabled(**fields):
         actual = step(compiled or torch.compile(function), tensors)
     assert_close(actual, expected)
     assert_close(list(map(live_strides, actual)), list(map(live_strides, expected)))

@@ -85,7 +85,7 @@ def run(
         if path.suffix.lower() not in (".html", ".htm", ".json"):
             fail(f"--report takes an .html or a .json file, not {path}")
         check_writable(path, "--report")
-    # A run with stored choices doesn't fuse, so a record for one must have the layers as PyTorch calls them.
+    # A record has no epilogues, so its plan file can serve only the layers as PyTorch calls them.
     if record and not compare and flags.policy(fuse=False).fuse != flags.policy().fuse:
         flags = replace(flags, fuse=False)
     policy = flags.policy()

@@ -1,1 +1,1 @@
-"""The pass that `enable(fuse=True)` adds to Inductor. Nothing imports it before a graph is compiled."""
+"""The pass that `enable` adds to Inductor. Nothing imports it before a graph is compiled."""

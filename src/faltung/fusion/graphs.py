@@ -94,6 +94,19 @@ def hints(numbers: Sequence[Any]) -> Ints:
     return tuple(number if isinstance(number, int) else int(number.node.hint) for number in numbers)
 
 
+def constant(node: Any) -> Tensor | None:
+    """The value of a node that is only arithmetic on a range."""
+    if calls(node, torch.ops.prims.iota.default) and not node.all_input_nodes:
+        return node.kwargs["start"] + node.kwargs["step"] * torch.arange(node.args[0], device="cpu")
+    if not (is_pointwise(node) or is_view(node)):
+        return None
+    inputs = {source: constant(source) for source in node.all_input_nodes}
+    if any(each is None for each in inputs.values()):
+        return None
+    values, named = map_arg((node.args, node.kwargs), inputs.get)
+    return node.target(*values, **named)
+
+
 def evaluate(node: Any) -> None:
     """Work out a node's fake value from those of its inputs."""
     values, named = map_arg((node.args, node.kwargs), value)
@@ -142,6 +155,13 @@ def erase_unused(node: Node) -> None:
         if node.op == "call_function" and not node.users and not mutates(node):
             pending |= dict.fromkeys(node.all_input_nodes)
             node.graph.erase_node(node)
+
+
+def erase_unused_views(graph: Graph) -> None:
+    """Inductor's own passes leave some, which would count as readers."""
+    for node in reversed(graph.nodes):
+        if not node.users and is_operator(node) and is_view(node):
+            graph.erase_node(node)
 
 
 def replace(old: Node, new: Node) -> None:

@@ -43,6 +43,11 @@ class Layer(NamedTuple):
         settings = self.stride, self.before, self.dilation, self.groups, self.transposed
         return Geometry(x_shape, self.w_shape, tuple(y_shape), *settings, flip=False)
 
+    def reversed_geometry(self, x_shape: tuple[Any, ...]) -> Geometry:
+        """That of the layer whose forward pass is this one's input gradient."""
+        g = self.geometry(x_shape)
+        return g._replace(x_shape=g.y_shape, y_shape=x_shape, transposed=not g.transposed)
+
 
 @dataclass
 class Draft:

@@ -1,5 +1,6 @@
 """The two passes that Inductor runs: one surveys forward and backward together, and one rewrites each."""
 
+import copy
 import functools
 import hashlib
 import operator
@@ -15,10 +16,20 @@ import faltung
 from faltung import compat
 from faltung.calls.convolution import Tail
 from faltung.fusion import demands, layout, quantized
-from faltung.fusion.graphs import arguments, calls, evaluate, is_operator, is_tensor, outputs, value
+from faltung.fusion.graphs import (
+    arguments,
+    calls,
+    erase_unused_views,
+    evaluate,
+    is_operator,
+    is_tensor,
+    outputs,
+    value,
+)
 from faltung.fusion.layers import BACKWARD, FORWARD, is_ordinary, layer_of, operands
-from faltung.fusion.rewriting import Rewriter, log
+from faltung.fusion.rewriting import Refused, Rewriter, log
 from faltung.policy import Policy
+from faltung.selection.store import holdings
 from faltung.selection.store.environment import source_hash
 
 _OPERATOR_FILES = ("api/packed.py", "norms/operators.py")
@@ -59,10 +70,36 @@ def _obstacle(graph: Graph) -> str | None:
 
 def _refusal(node: Node, policy: Policy) -> str | None:
     """Why a pass can't even be made channels-last."""
-    x, w, other = operands(node)
+    (x, w, other), layer = operands(node), layer_of(node)
+    if holdings.is_tuned_ahead(policy):
+        return _unstored_gradient(node, policy) if calls(node, BACKWARD) else None
     if calls(node, BACKWARD):
-        return demands.backward_refusal(policy, layer_of(node), value(x), arguments(node)[-1])
-    return demands.forward_refusal(policy, layer_of(node), Tail(value(x).dtype), [x, w, other, None, None])
+        return demands.backward_refusal(policy, layer, value(x), arguments(node)[-1])
+    return demands.forward_refusal(policy, layer, Tail(value(x).dtype), [x, w, other, None, None])
+
+
+def _unstored_gradient(node: Node, policy: Policy) -> str | None:
+    """A run that fused has stored its gradients with their sums, and not without."""
+    x, layer, (wants_x, wants_w, wants_bias) = value(operands(node)[0]), layer_of(node), arguments(node)[-1]
+    refusal = functools.partial(demands.backward_refusal, policy, layer, x)
+    if (
+        wants_x
+        and demands.summed_gradient_refusal(policy, layer, x, 1.0)
+        and (reason := refusal([True, False, False]))
+    ):
+        return reason
+    return refusal([False, True, True]) and refusal([False, True, wants_bias]) if wants_w else None
+
+
+def _unstored_forward(graph: Graph, free: list[int], policy: Policy) -> str | None:
+    """What a layer is fused with depends on the layers after it, so a copy of the graph is rewritten."""
+    twin = copy.deepcopy(graph)
+    layout.Layout(twin, free).pin()
+    try:
+        Rewriter(twin, policy, is_trial=True).run()
+    except Refused as refusal:
+        return str(refusal)
+    return None
 
 
 def _convolutions(graph: Graph) -> list[Node]:
@@ -76,11 +113,13 @@ class Fusion:
         self._policy = policy
         self._is_surveyed = self._keeps_saved_strides = False
         self._objection: str | None = None
+        self._holdings = holdings.fingerprint(policy)
 
     def key(self) -> str:
         """For Inductor's caches. The survey counts, as one forward graph can have several backward ones."""
         flags = compat.deterministic_algorithms(), compat.cudnn_deterministic(), compat.cudnn_enabled()
-        return repr((_release(), self._policy, flags, bool(self._objection), self._keeps_saved_strides))
+        surveyed = bool(self._objection), self._keeps_saved_strides
+        return repr((_release(), self._policy, self._holdings, flags, surveyed))
 
     def survey(self, graph: Graph) -> None:
         nodes = _convolutions(graph)
@@ -101,9 +140,13 @@ class Fusion:
         reason = self._objection if self._is_surveyed else "Inductor's joint passes are off"
         if not reason:
             compat.topological_sort(graph)
+            erase_unused_views(graph)
             reason = _obstacle(graph)
-        if not reason and not (strides := layout.Layout(graph, self._free_outputs(graph))).can_restore():
+        free = self._free_outputs(graph)
+        if not reason and not (strides := layout.Layout(graph, free)).can_restore():
             reason = "a tensor whose strides must stay has gaps"
+        if not reason and holdings.is_tuned_ahead(self._policy):
+            reason = _unstored_forward(graph, free, self._policy)
         if reason:
             log.info("a graph stays as it is: %s", reason)
             return

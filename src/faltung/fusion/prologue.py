@@ -1,12 +1,12 @@
 """Fold zero padding or nearest upsampling into the convolution that reads it."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx import Node, Proxy, map_arg
+from torch.fx import Node, Proxy
 
 from faltung import compat
 from faltung.dtypes import HALVES
@@ -16,10 +16,9 @@ from faltung.fusion.graphs import (
     aten,
     calls,
     cast,
+    constant,
     hints,
-    is_pointwise,
     is_static,
-    is_view,
     proxy,
     sole_user,
     value,
@@ -28,44 +27,56 @@ from faltung.fusion.layers import Draft, Layer
 from faltung.problem import Ints
 
 
+class Strip(NamedTuple):
+    """A further call, whose result replaces part of the first one's."""
+
+    indices: list[Any]
+    draft: Draft
+
+
 class Prologue(NamedTuple):
     name: str
     nodes: list[Node]  # those that the call stands in for
     apply: Callable[[Draft], None]
+    strips: Callable[[Draft], Iterable[Strip]] = lambda draft: ()
+
+
+def amounts_of(pad: Node, rank: int) -> tuple[Ints, Ints] | None:
+    """A constant padding's, before and after each spatial axis. None if it crops, or pads another axis."""
+    source, amounts = arguments(pad)[:2]  # pairs, with the last axis first
+    if not all(type(amount) is int and amount >= 0 for amount in amounts):
+        return None
+    if any(amounts[2 * rank :]) or value(source).numel() == 0:
+        return None
+    amounts = [*amounts, *[0] * 2 * rank][: 2 * rank]
+    return tuple(amounts[-2::-2]), tuple(amounts[::-2])
+
+
+def padded_more(layer: Layer, before: Ints, after: Ints) -> Layer:
+    before, after = (
+        tuple(map(operator.add, layer.before, before)),
+        tuple(map(operator.add, layer.after, after)),
+    )
+    return layer._replace(before=before, after=after)
 
 
 def padding_before(x: Node, layer: Layer) -> Prologue | None:
     if not calls(x, aten.constant_pad_nd.default) or not sole_user(x) or layer.transposed:
         return None
-    source, amounts, fill = arguments(x)
-    if fill != 0 or not all(type(amount) is int and amount >= 0 for amount in amounts):
+    source, _, fill = arguments(x)
+    if fill != 0 or not (amounts := amounts_of(x, len(layer.stride))):
         return None
-    spatial = 2 * len(layer.stride)
-    if any(amounts[spatial:]) or value(source).numel() == 0:
-        return None
-    amounts = [*amounts, *[0] * spatial][:spatial]  # pairs, with the last axis first
-
-    def added(own: Ints, more: list[int]) -> Ints:
-        return tuple(map(sum, zip(own, reversed(more), strict=True)))
 
     def apply(draft: Draft) -> None:
-        before, after = added(layer.before, amounts[::2]), added(layer.after, amounts[1::2])
-        draft.x, draft.layer = proxy(source), layer._replace(before=before, after=after)
+        draft.x, draft.layer = proxy(source), padded_more(layer, *amounts)
 
     return Prologue("padding", [x], apply)
 
 
-def _constant(node: Any) -> Tensor | None:
-    """The value of a node that is only arithmetic on a range."""
-    if calls(node, torch.ops.prims.iota.default) and not node.all_input_nodes:
-        return node.kwargs["start"] + node.kwargs["step"] * torch.arange(node.args[0], device="cpu")
-    if not (is_pointwise(node) or is_view(node)):
-        return None
-    inputs = {source: _constant(source) for source in node.all_input_nodes}
-    if any(each is None for each in inputs.values()):
-        return None
-    values, named = map_arg((node.args, node.kwargs), inputs.get)
-    return node.target(*values, **named)
+def before_widening(node: Any, dtype: torch.dtype) -> Node:
+    """PyTorch's decompositions move half-precision values as float32."""
+    is_widened = dtype in HALVES and value(node).dtype == torch.float32 and calls(node, CAST)
+    return node.args[0] if is_widened and value(node.args[0]).dtype == dtype else node
 
 
 def _factors(gather: Node) -> Ints | None:
@@ -76,7 +87,7 @@ def _factors(gather: Node) -> Ints | None:
         return None
     for axis, index in enumerate(indices[2:], 2):
         with compat.no_dispatch_modes():
-            found = None if index is None else _constant(index)
+            found = None if index is None else constant(index)
             if found is None or found.numel() < shape[axis] or not shape[axis]:
                 return None
             factors.append(found.numel() // shape[axis])
@@ -115,9 +126,8 @@ def upsampling_before(x: Node, layer: Layer) -> Prologue | None:
     factors, source = _factors(nodes[-1]), arguments(nodes[-1])[0]
     if not factors or max(factors) == 1:
         return None
-    is_widened = dtype in HALVES and value(source).dtype == torch.float32
-    if is_widened and calls(source, CAST) and value(source.args[0]).dtype == dtype:
-        nodes, source = [*nodes, source], source.args[0]
+    if (narrow := before_widening(source, dtype)) is not source:
+        nodes, source = [*nodes, source], narrow
 
     def apply(draft: Draft) -> None:
         draft.x, draft.w = cast(proxy(source), dtype), _phase_weights(draft.w, layer, factors, draft.wide)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from faltung import compat
 from faltung.dtypes import BYTES
@@ -47,6 +47,34 @@ def _is_dequantized(node: Any) -> bool:
     return _is(node, "dequantize_per_tensor") and _has_constants(node) and value(node).dtype == torch.float32
 
 
+def drop_constant_zeros(module: GraphModule) -> None:
+    """In a graph from Dynamo. Symmetric weights come with zero points too, which rule out the fast kernels.
+
+    Dynamo compiles again if their buffer is replaced or written to.
+    """
+    for node in module.graph.nodes:
+        if not (
+            _is(node, "dequantize_per_channel") and len(node.args) > 2 and isinstance(node.args[2], Node)
+        ):
+            continue
+        given = node.args[2].meta.get("grapharg")
+        if given is None or "_buffers_" not in node.args[2].name:  # an argument may be new in each call
+            continue
+        with compat.no_dispatch_modes():
+            if type(given.example) is not torch.Tensor or given.example.is_inference() or given.example.any():
+                continue
+        version = compat.AttrSource(given.source, compat.VERSION_ATTRIBUTE)
+        compat.install_guard(
+            given.source.make_guard(compat.GuardBuilder.ID_MATCH),
+            version.make_guard(compat.GuardBuilder.EQUALS_MATCH),
+        )
+        with module.graph.inserting_before(node):  # not None, which Inductor can't lower
+            zeros = module.graph.call_function(torch.zeros_like, (node.args[2],))
+        zeros.meta["example_value"] = node.args[2].meta["example_value"]
+        node.update_arg(2, zeros)
+    module.recompile()
+
+
 def _sum_bytes(draft: Draft) -> None:
     """A quantised residual is read as it is, unless it has a zero point, or is an input that may change."""
     steps, places = list(draft.tail.steps), [i for i, step in enumerate(draft.tail.steps) if step[0] == "sum"]
@@ -73,7 +101,8 @@ def dequantizing_before(x: Node, w: Node, layer: Layer) -> Prologue | None:
         if by_channel:
             unit = aten.mul.Tensor(cast(proxy(w_scale), torch.float32), x_scale)
             draft.scales = unit if draft.scales is None else aten.mul.Tensor(draft.scales, unit)
-            draft.zero_points = None if w_zero is None else cast(proxy(w_zero), torch.int32)
+            are_zero = w_zero is None or (calls(w_zero, aten.full.default) and arguments(w_zero)[1] == 0)
+            draft.zero_points = None if are_zero else cast(proxy(w_zero), torch.int32)
         else:
             unit = x_scale * w_scale
             draft.tail = draft.tail._replace(scale=draft.tail.scale * unit, weight_zero_point=w_zero)

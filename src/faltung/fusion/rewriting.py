@@ -3,14 +3,14 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
 from faltung import compat
 from faltung.api import packed
 from faltung.calls.convolution import Convolution, Tail
-from faltung.fusion import demands, epilogue, norms, prologue, quantized
+from faltung.fusion import borders, demands, epilogue, norms, prologue, quantized
 from faltung.fusion.epilogue import Link
 from faltung.fusion.graphs import (
     are_equal,
@@ -25,19 +25,25 @@ from faltung.fusion.graphs import (
     sizes,
     value,
 )
-from faltung.fusion.layers import BACKWARD, BROADCAST, FORWARD, Draft, layer_of, operands
+from faltung.fusion.layers import BACKWARD, BROADCAST, FORWARD, Draft, Layer, layer_of, operands
 from faltung.fusion.prologue import Prologue
 from faltung.policy import Policy
 
 log = logging.getLogger("faltung.fusion")
 
 
+class Refused(Exception):
+    """The policy can't serve a forward pass in any rewritten form."""
+
+
 class Rewriter:
     """The calls name no policy. Like the convolutions that they replace, they follow the enabled one."""
 
-    def __init__(self, graph: Graph, policy: Policy) -> None:
+    def __init__(self, graph: Graph, policy: Policy, is_trial: bool = False) -> None:
         self._graph, self._policy = graph, policy
+        self._say = log.debug if is_trial else log.info
         self._writes_before: dict[Node, int] = {}
+        self._results: set[Node] = set()  # what the forward calls will write, with all their steps
 
     def _count_writes(self) -> dict[Node, int]:
         """No read may move past a write to one of the graph's inputs."""
@@ -50,37 +56,39 @@ class Rewriter:
         made = [norms.made_channels_last(node) for node in of_norms]
         self._writes_before = self._count_writes()
         nodes = [node for node in reversed(self._graph.nodes) if calls(node, FORWARD, BACKWARD)]
+        self._results = {_end(node, _links_after(node)) for node in nodes if calls(node, FORWARD)}
         for node in nodes:
             if node.users:  # a gradient may have been all that read it, and only for its shape
-                made += [self._forward(node)] if calls(node, FORWARD) else self._backward(node)
+                made += self._forward(node) if calls(node, FORWARD) else self._backward(node)
         compat.topological_sort(self._graph)
         return made
 
-    def _forward(self, node: Node) -> Node:
+    def _forward(self, node: Node) -> list[Node]:
         (x, w, _), layer = operands(node), layer_of(node)
         before = (
             quantized.dequantizing_before(x, w, layer)
             or prologue.padding_before(x, layer)
             or prologue.upsampling_before(x, layer)
+            or borders.borders_before(x, layer, self._results)
         )
-        links = [] if compat.inductor_config.emulate_precision_casts else epilogue.links_after(node)
+        links = _links_after(node)
         if links and epilogue.joins_a_kernel(links[-1].result):
-            log.info("%s: what follows stays in the elementwise kernel that reads it", node.name)
+            self._say("%s: what follows stays in the elementwise kernel that reads it", node.name)
             links = []
         options = itertools.product([before, None] if before else [None], [links, []] if links else [[]])
-        return next(call for option in options if (call := self._attempt(node, *option)))
+        return next(made for option in options if (made := self._attempt(node, *option)))
 
-    def _attempt(self, node: Node, before: Prologue | None, links: Sequence[Link]) -> Node | None:
-        """A convolution on its own always succeeds: the whole graph was checked for that."""
-        last = links[-1].result if links else node
+    def _attempt(self, node: Node, before: Prologue | None, links: Sequence[Link]) -> list[Node]:
+        """The new calls. There are none if the policy refuses what is fused."""
+        last = _end(node, links)
         is_int8 = before is not None and before.name == "int8"
         quantizer = quantized.quantizer_after(last, links) if is_int8 else None
         last = quantizer or last
         parts = [before.name] if before else []
         parts += [link.kind for link in links if link.kind != "cast"] + ["quantise"] * bool(quantizer)
         if len({self._writes_before[each] for each in (node, last, *(before.nodes if before else ()))}) > 1:
-            log.info("%s: not fused with %s: an input changes in between", node.name, ", ".join(parts))
-            return None
+            self._say("%s: not fused with %s: an input changes in between", node.name, ", ".join(parts))
+            return []
         with self._graph.inserting_before(last):
             x, w, bias = operands(node)
             draft = Draft(layer_of(node), proxy(x), proxy(w), bias and proxy(bias), Tail(value(node).dtype))
@@ -89,14 +97,21 @@ class Rewriter:
                 before.apply(draft)
             if quantizer:
                 quantized.quantize(draft, quantizer)
-            call, tail, tensors = _emit(draft)
-        if parts and (reason := demands.forward_refusal(self._policy, draft.layer, tail, tensors)):
-            log.info("%s: not fused with %s: %s", node.name, ", ".join(parts), reason)
-            erase_unused(call)
-            return None
-        log.info("%s: fused with %s", node.name, ", ".join(parts) or "nothing; channels-last")
-        self._replace(last, call)
-        return call
+            emitted = [_emit(draft)]
+            result = proxy(emitted[0].node)
+            for strip in before.strips(draft) if before else ():
+                emitted.append(_emit(strip.draft))
+                result = aten.index_put.default(result, strip.indices, proxy(emitted[-1].node))
+        refusals = (demands.forward_refusal(self._policy, e.layer, e.tail, e.tensors) for e in emitted)
+        if reason := next(filter(None, refusals), None):
+            if not parts:
+                raise Refused(reason)
+            self._say("%s: not fused with %s: %s", node.name, ", ".join(parts), reason)
+            erase_unused(result.node)
+            return []
+        self._say("%s: fused with %s", node.name, ", ".join(parts) or "nothing; channels-last")
+        self._replace(last, result.node)
+        return [each.node for each in emitted]
 
     def _replace(self, last: Node, call: Node) -> None:
         added = call
@@ -110,17 +125,16 @@ class Rewriter:
         link = dx and not compat.inductor_config.emulate_precision_casts and epilogue.sum_after(dx)
         if not link or self._writes_before[link.result] != self._writes_before[node]:
             return None
-        if demands.narrows(self._policy) or self._policy.deterministic:
-            log.info("%s: not fused with a sum: the policy's candidates are for a gradient", node.name)
-            return None
         (x, w, dy), layer = operands(node), layer_of(node)
+        if reason := demands.summed_gradient_refusal(self._policy, layer, value(x), link.number):
+            self._say("%s: not fused with a sum: %s", node.name, reason)
+            return None
         with self._graph.inserting_before(link.result):
-            g = layer.geometry(sizes(proxy(x)))
-            g = g._replace(x_shape=sizes(proxy(dy)), y_shape=g.x_shape, transposed=not g.transposed)
+            g = layer.reversed_geometry(sizes(proxy(x)))
             tensors: Any = proxy(dy), proxy(w), None, None, None, link.operand and proxy(link.operand)
             tail = Tail(value(dy).dtype, (("sum", link.number),))
             call: Any = packed.forward_operator(Convolution(g, True, None), tail, *tensors)
-        log.info("%s: its input gradient is fused with sum", node.name)
+        self._say("%s: its input gradient is fused with sum", node.name)
         self._replace(link.result, call.node)
         return call.node
 
@@ -136,14 +150,14 @@ class Rewriter:
         summed = _bias_gradient(dy) if wanted[1] and not wanted[2] else None
         if summed and self._writes_before[summed] == self._writes_before[node] and not leads_to(summed, node):
             if reason := demands.backward_refusal(self._policy, layer, value(x), [*wanted[:2], True]):
-                log.info("%s: not fused with the bias gradient: %s", node.name, reason)
+                self._say("%s: not fused with the bias gradient: %s", node.name, reason)
             else:
                 results, wanted[2] = [*results, (summed, 2)], True
         with self._graph.inserting_before(node):
             convolution = Convolution(layer.geometry(sizes(proxy(x))), True, None)
             read: Any = proxy(dy), proxy(x) if wanted[1] else None, proxy(w) if wanted[0] else None
             gradients: Any = packed.backward_operator(convolution, wanted[2], *read)
-        log.info(
+        self._say(
             "%s: fused with %s", node.name, "the bias gradient" if wanted[2] else "nothing; channels-last"
         )
         call = next(each.node.args[0] for each in gradients if each is not None)
@@ -153,7 +167,22 @@ class Rewriter:
         return call
 
 
-def _emit(draft: Draft) -> tuple[Node, Tail, list[Any]]:
+def _links_after(convolution: Node) -> list[Link]:
+    return [] if compat.inductor_config.emulate_precision_casts else epilogue.links_after(convolution)
+
+
+def _end(convolution: Node, links: Sequence[Link]) -> Node:
+    return links[-1].result if links else convolution
+
+
+class _Emitted(NamedTuple):
+    node: Node
+    layer: Layer
+    tail: Tail
+    tensors: list[Node | None]
+
+
+def _emit(draft: Draft) -> _Emitted:
     geometry, tail, scales = draft.layer.geometry(sizes(draft.x)), draft.tail, draft.scales
     if scales is not None and tail.scale != 1:
         scales, tail = aten.mul.Tensor(scales, tail.scale), tail._replace(scale=1.0)
@@ -165,7 +194,7 @@ def _emit(draft: Draft) -> tuple[Node, Tail, list[Any]]:
         sums.append(addend)
     tensors: list[Any] = [draft.x, draft.w, draft.bias, scales, draft.zero_points, *sums]
     result: Any = packed.forward_operator(Convolution(geometry, True, None), tail, *tensors)
-    return result.node, tail, [None if each is None else each.node for each in tensors]
+    return _Emitted(result.node, draft.layer, tail, [None if each is None else each.node for each in tensors])
 
 
 def _bias_gradient(dy: Node) -> Node | None:

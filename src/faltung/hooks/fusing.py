@@ -52,8 +52,10 @@ def prepare(backend: Any, graph: Any, option: Callable[[str], Any]) -> dict[str,
     _install_guard()
     if not ((policy := state.enabled_policy()) and policy.fuse):
         return {}
-    from faltung.fusion import demands, norms, passes
+    from faltung.fusion import demands, norms, passes, quantized
 
-    if policy.norms and not demands.objection(policy, []):
-        norms.take_norms(graph)
+    if not demands.objection(policy, []):
+        quantized.drop_constant_zeros(graph)
+        if policy.norms:
+            norms.take_norms(graph)
     return passes.options(policy, option)

@@ -199,11 +199,15 @@ def pinned(problem: Problem, policy: Policy, *, nearby: bool = False, any_batch:
     return nearest[0] if nearby and least <= shapes.NEARBY else None
 
 
+def problems_in(policy: Policy) -> list[Problem]:
+    """Those of its plan file, once that is open."""
+    return [plan.problem for plan in _opened.get(str(policy.plans), ())]
+
+
 def explain_miss(problem: Problem, policy: Policy) -> str:
     """The nearest entry of the policy's plan file or, without one, of its store, and how it differs."""
     if policy.plans:
-        known = [plan.problem for plan in _opened.get(str(policy.plans), ())]
-        return misses.nearest_entry(problem, known, "the plan file")
+        return misses.nearest_entry(problem, problems_in(policy), "the plan file")
     here = environment_of(problem.device)
     known = [record.problem for record in Store(policy).records() if record.environment == here]
     return misses.nearest_entry(problem, known, "this machine's store")
