@@ -147,6 +147,7 @@ OPTIONAL = {
     "set_code_exec_strategy": Private("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
     "topological_sort": Private("torch._inductor.pattern_matcher:stable_topological_sort"),
     "unchecked_index": Private("torch:ops.aten._unsafe_index.Tensor"),
+    "unchecked_index_put": Private("torch:ops.aten._unsafe_index_put.default"),
 }
 _NAMES = PYTORCH | TRITON | OPTIONAL
 VERSION_ATTRIBUTE = "_version"  # what `version_of` reads

@@ -79,6 +79,26 @@ def test_a_quantised_residual_is_read_as_bytes(device, graphs):
     assert [step.tensor.dtype for step in row.problem.epilogue.sums] == [torch.uint8]
 
 
+def test_a_residual_from_another_layer_is_read_as_bytes(device, graphs):
+    def layer(x, w):
+        x = Q.dequantize_per_tensor.default(x, 0.02, 0, -128, 127, torch.int8)
+        return F.conv1d(x, Q.dequantize_per_tensor.default(w, 0.001, 0, -127, 127, torch.int8))
+
+    def block(x, w):
+        y = layer(x, w)
+        skipped = Q.quantize_per_tensor.default(layer(x, w.flip(0)), 0.01, 0, -128, 127, torch.int8)
+        y += Q.dequantize_per_tensor.default(skipped, 0.01, 0, -128, 127, torch.int8)
+        return Q.quantize_per_tensor.default(y, 0.03, 0, -128, 127, torch.int8)
+
+    x, w = (
+        torch.randint(-127, 127, shape, dtype=torch.int8, device=device) for shape in ((2, 8, 40), (8, 8, 1))
+    )
+    with faltung.enabled():
+        actual = torch.compile(block)(x, w)
+    assert_close(actual.int(), block(x, w).int(), atol=1, rtol=0)
+    assert not any("quantize" in target for target in targets(graphs[0]))
+
+
 PICKING = {
     "pool": lambda x, y: F.max_pool2d(x, 3, 2, 1),
     "cat": lambda x, y: torch.cat([x, y], 2),

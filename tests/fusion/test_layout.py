@@ -157,3 +157,34 @@ def test_inductor_lowers_a_copy_whose_strides_are_products_of_symbols(device, sa
             compiled=torch.compile(lambda x, w: F.conv2d(x, w), dynamic=True),
         )
     assert said() == ["fused with nothing; channels-last"]
+
+
+GATHERS = {
+    "trilinear": (3, lambda x: F.interpolate(x, scale_factor=2, mode="trilinear")),
+    "nearest": (2, lambda x: F.interpolate(x, scale_factor=2.5)),
+    "linear": (1, lambda x: F.interpolate(x, scale_factor=3, mode="linear")),
+    "one axis": (2, lambda x: x[:, :, torch.arange(7, device=x.device) // 2]),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+def test_a_gathers_gradient_adds_into_channels_last_memory(name, device, graphs):
+    (rank, gather), new = GATHERS[name], maker(device, grad=True)
+    convolve = getattr(F, f"conv{rank}d")
+    check(lambda x, w: convolve(gather(convolve(x, w)), w), new(2, 3, *[5] * rank), new(3, 3, *[2] * rank))
+    sums = [node.meta["val"] for node in graphs[1].nodes if "index_put" in str(node.target)]
+    assert sums and all(each.shape[-1] == 3 and each.is_contiguous() for each in sums)
+
+
+def test_dynamic_sizes_add_no_reader_to_a_tensor(device, graphs):
+    """With one, Inductor would write the joined tensor whole before its channels-last copy."""
+
+    def causal(x, past, w):
+        y = F.conv2d(torch.cat([past, x.sin()], 2), w, stride=2)
+        return F.conv2d(y.sin(), w)
+
+    new, compiled = maker(device), torch.compile(causal, dynamic=True)
+    for length in (11, 14):
+        check(causal, new(2, 4, length, 9), new(2, 4, 5, 9), new(4, 4, 3, 3), compiled=compiled)
+    (graph,) = graphs
+    assert "faltung.packed_conv.default" in targets(graph) and "aten.sym_size.int" not in targets(graph)

@@ -16,6 +16,7 @@ from faltung import compat
 from faltung.problem import Ints
 
 aten = torch.ops.aten
+_ARITHMETIC = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}  # by SymPy's names
 CAST = torch.ops.prims.convert_element_type.default
 
 
@@ -134,9 +135,27 @@ def proxy(node: Node) -> Proxy:
     return Proxy(node, _Builder(node.graph))
 
 
+def _from_inputs(expression: Any, graph: Graph) -> Any:
+    """A symbolic size as arithmetic on the graph's inputs. None where it is more than that."""
+    if expression.is_Integer:
+        return int(expression)
+    if expression.is_Symbol:
+        numbers = (
+            node for node in graph.find_nodes(op="placeholder") if isinstance(value(node), torch.SymInt)
+        )
+        return next((proxy(node) for node in numbers if value(node).node.expr == expression), None)
+    join = _ARITHMETIC.get(type(expression).__name__)
+    parts = [_from_inputs(part, graph) for part in expression.args] if join else [None]
+    return functools.reduce(join, parts) if join and all(part is not None for part in parts) else None
+
+
 def size(tensor: Proxy, axis: int) -> Any:
+    """Asking the tensor is the last resort. Inductor counts that as a reader, and then fuses less."""
     length = value(tensor).shape[axis]
-    return int(length) if is_concrete_int(length) else aten.sym_size.int(tensor, axis)
+    if is_concrete_int(length):
+        return int(length)
+    found = _from_inputs(length.node.expr, tensor.node.graph)
+    return aten.sym_size.int(tensor, axis) if found is None else found
 
 
 def sizes(tensor: Proxy) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
 from faltung import compat
-from faltung.fusion import norms
+from faltung.fusion import accumulation, norms
 from faltung.fusion.graphs import (
     are_equal,
     aten,
@@ -181,6 +181,8 @@ class Layout:
                 continue
             if node in rewritten:
                 self._feed(node, rewritten)
+            elif is_stale and accumulation.adds_channels_last_values(node):
+                moved.add(node := accumulation.turned(node))
             elif is_stale and node.op == "call_function":
                 self._refresh(node)
                 if isinstance(value(node), Tensor | list | tuple):

@@ -18,6 +18,7 @@ from faltung.fusion.graphs import (
     calls,
     cast,
     is_tensor,
+    is_view,
     proxy,
     replace,
     sole_user,
@@ -81,7 +82,7 @@ def _sum_bytes(draft: Draft) -> None:
     for index, (place, addend) in enumerate(zip(places, draft.sums, strict=True)):
         if _is_dequantized(addend.node):
             source, scale, zero_point = arguments(addend.node)[:3]
-            if zero_point == 0 and _is(source, "quantize_per_tensor"):
+            if zero_point == 0 and source.op == "call_function" and not is_view(source):
                 draft.sums[index], steps[place] = proxy(source), ("sum", steps[place][1] * scale)
     draft.tail = draft.tail._replace(steps=tuple(steps))
 
