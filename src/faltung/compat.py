@@ -141,6 +141,7 @@ OPTIONAL = {
     "layout_constraint": Private("torch._inductor.lowering:maybe_layout_constraints"),
     "lowerings": Private("torch._inductor.lowering:lowerings"),
     "max_pool_with_offsets": Private("torch._inductor.inductor_prims:_low_memory_max_pool_with_offsets"),
+    "multiply_each": Private("torch:ops.aten._foreach_mul.Scalar"),
     "profiler_is_on": Private("torch:_C._autograd._profiler_enabled"),
     "python_dispatcher": Private("torch._dispatch.python:enable_python_dispatcher"),
     "replicate_by_indexing": Private("torch._decomp.decompositions:_replication_pad"),

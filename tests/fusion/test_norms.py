@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import faltung
 from faltung.fusion import norms
-from faltung.norms import planning, verification
+from faltung.norms import grouped, planning, verification
 from support.fusing import live_strides, maker, step, targets
 from support.launches import served_kernels
 
@@ -29,7 +29,6 @@ OPERATOR = "faltung.group_norm.default"
 @pytest.fixture(autouse=True)
 def launched(device, monkeypatch):
     """The launches that map a norm's elements. Norms of any size are taken."""
-    monkeypatch.setattr(norms, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(planning, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(verification, "verdicts", {})
     if device == "cpu":
@@ -110,7 +109,7 @@ def test_dynamic_sizes_and_checkpoints(device, graphs, launched):
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "silu"])
 def test_pytorch_serves_a_call_that_the_kernels_decline(activation, device, graphs, launched, monkeypatch):
-    monkeypatch.setattr(planning, "FEWEST_ELEMENTS", 2**62)
+    monkeypatch.setattr(grouped, "is_wanted", lambda *_: False)
     check(block(NORMS["group"], ACTIVATIONS[activation]), operands(device))
     assert OPERATOR in targets(graphs[0]) and launched == []
 

@@ -23,8 +23,6 @@ from faltung.norms import grouped, operators, planning
 
 log = logging.getLogger("faltung.fusion")
 
-# A smaller norm takes less time than the call of an operator from a graph.
-FEWEST_ELEMENTS = 2**22
 OPERATORS = (operators.FORWARD, operators.BACKWARD)
 _ACTIVATIONS: dict[Any, str] = {
     **dict.fromkeys((F.relu, torch.relu, torch.relu_, "relu", "relu_"), "relu"),
@@ -82,7 +80,7 @@ def _suits_the_kernels(norm: _Norm) -> bool:
         x.dtype in KERNEL_FLOATS
         and planning.has_kernels(x.device)
         and not free_unbacked_symbols(x)
-        and math.prod(hints(x.shape)) >= FEWEST_ELEMENTS
+        and math.prod(hints(x.shape)) >= planning.FEWEST_ELEMENTS
         and {each.dtype for each in vectors} in (set(), {x.dtype}, {torch.float32})
         and all(each.dim() == 1 and each.is_contiguous() for each in vectors)
     )

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 import faltung
 from faltung import compat
 from faltung.calls.convolution import Tail
-from faltung.fusion import demands, layout, quantized
+from faltung.fusion import demands, layout, parameters, quantized
 from faltung.fusion.graphs import (
     arguments,
     calls,
@@ -151,7 +151,8 @@ class Fusion:
             log.info("a graph stays as it is: %s", reason)
             return
         strides.pin()
-        strides.settle(set(Rewriter(graph, self._policy).run()))
+        strides.settle(rewritten := set(Rewriter(graph, self._policy).run()))
+        parameters.batch_small_kernels(graph, rewritten)
         graph.lint()
 
     def _free_outputs(self, graph: Graph) -> list[int]:

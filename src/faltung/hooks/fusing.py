@@ -13,7 +13,7 @@ _PRIVATE_NAMES = (
     *("AttrSource", "CustomGraphPass", "FakeTensor", "GuardBuilder", "ImportSource", "OpOverload"),
     *("TracingContext", "find_schema", "force_stride_order", "inductor_state", "install_guard"),
     *("is_transformed", "layout_constraint", "lowerings", "max_pool_with_offsets", "python_dispatcher"),
-    *("topological_sort", "unchecked_index", "unchecked_index_put"),
+    *("topological_sort", "unchecked_index", "unchecked_index_put", "multiply_each"),
 )
 # What a graph is compiled for: the text of a policy that fuses, or "". It is None until the first such
 # policy, and graphs get no guard before then.
