@@ -109,7 +109,8 @@ def test_dynamic_sizes_and_checkpoints(device, graphs, launched):
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "silu"])
 def test_pytorch_serves_a_call_that_the_kernels_decline(activation, device, graphs, launched, monkeypatch):
-    monkeypatch.setattr(grouped, "is_wanted", lambda *_: False)
+    for module in (grouped, planning):  # on a GPU, the second decides for PyTorch's own operator
+        monkeypatch.setattr(module, "is_wanted", lambda *_: False)
     check(block(NORMS["group"], ACTIVATIONS[activation]), operands(device))
     assert OPERATOR in targets(graphs[0]) and launched == []
 
