@@ -100,7 +100,7 @@ def test_a_binary_lists_the_parameters_that_the_driver_is_given():
         assert len(launch._loaded().parameters) == len(binary.parameters)
     with_another = binary._replace(parameters=(*binary.parameters, 8))
     with (
-        mock.patch.object(compiler.start(launch.request), "result", return_value=with_another),
+        mock.patch.object(compiler, "binary", return_value=with_another),
         pytest.raises(compiler.CompileError, match="parameters"),
     ):
         launch.binary()
@@ -166,3 +166,10 @@ print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
         subprocess.check_output([sys.executable, "-c", script, step], env=environment) for step in ("1", "-1")
     )
     assert forwards == backwards
+
+
+def test_a_failed_compilation_keeps_no_caller_alive():
+    request = launch_of("16x16x16-w4-s1", "sm_90").request._replace(kernel="absent")
+    with pytest.raises(compiler.CompileError, match="absent"):
+        compiler.binary(request)
+    assert compiler.start(request).exception().__traceback__ is None

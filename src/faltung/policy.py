@@ -95,6 +95,10 @@ class Policy:
         if self.batch_invariant:
             object.__setattr__(self, "deterministic", True)
 
+    def __hash__(self) -> int:
+        """Every new size pays for it, and a process has few policies."""
+        return hash((self.workspace_limit, self.search, self.force))
+
     @property
     def limit(self) -> int | None:
         """`workspace_limit`, which is held as a number of bytes."""

@@ -92,6 +92,9 @@ class Device:
     multiprocessors: int = 1
     shared_memory: int = 0  # the most that one thread block may ask for, in bytes
 
+    def __hash__(self) -> int:
+        return self.multiprocessors  # every new size pays for it, and a process has few devices
+
     @functools.cached_property
     def is_gpu(self) -> bool:
         return self.type == "cuda"
@@ -115,6 +118,9 @@ class TensorSpec:
             dtype,
             aligned,
         )
+
+    def __hash__(self) -> int:
+        return hash(self.shape)
 
     @classmethod
     def dense(cls, shape: Ints, dtype: torch.dtype, channels_last: bool = False) -> TensorSpec:

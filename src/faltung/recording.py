@@ -6,11 +6,10 @@ that completes is the whole of the call.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -100,12 +99,21 @@ class Step(NamedTuple):
 
 
 class Tape:
+    """Inside its block, the thread's allocations and launches go onto it."""
+
     def __init__(self, dispatch_key: str) -> None:
         self.dispatch_key = dispatch_key
         self.specs: list[TensorSpec] = []  # by slot
         self.numbers: list[float] = []
         self.steps: list[Step] = []
         self.meters: list[Meter] = []
+
+    def __enter__(self) -> Tape:
+        thread.tape = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        thread.tape = None
 
     def placeholder(self, spec: TensorSpec) -> Any:
         self.specs.append(spec)
@@ -116,7 +124,9 @@ class Tape:
         return Number(FIRST_NUMBER + 1 - len(self.numbers))
 
     def add(self, action: Any, values: Sequence[Any]) -> None:
-        self.steps.append(Step(action, [self.slot_of(value) for value in values]))
+        self.steps.append(
+            Step(action, [v.slot if type(v) is Placeholder else self.slot_of(v) for v in values])
+        )
 
     def call(self, kernel: Any, arguments: Sequence[Any], results: Sequence[TensorSpec | None]) -> list[Any]:
         """A result is laid out as its spec says, by a copy if need be. One without a spec is dropped."""
@@ -145,12 +155,3 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-
-
-@contextlib.contextmanager
-def taping(dispatch_key: str) -> Iterator[Tape]:
-    thread.tape = tape = Tape(dispatch_key)
-    try:
-        yield tape
-    finally:
-        thread.tape = None

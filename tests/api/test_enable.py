@@ -1,10 +1,12 @@
 """`enable` among PyTorch's other features."""
 
 import copy
+import gc
 import subprocess
 import sys
 import threading
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -370,3 +372,25 @@ def test_a_small_model_trains_alike(randn, device, ran):
         assert_near(train(model), expected)
     assert expected[0][-1] < expected[0][0]
     assert len(ran) == 12 * 8
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int8], ids=str)
+@pytest.mark.parametrize("search", ["heuristic", "measure"])
+def test_a_first_call_leaves_no_tensor_to_the_garbage_collector(search, dtype, device):
+    """It would hold memory, and upset the bookkeeping of `mode="reduce-overhead"`."""
+
+    def first_call(channels):
+        shapes = (2, channels, 9, 9), (16, channels, 3, 3)
+        x, w = (torch.randint(5, shape, device=device).to(dtype) for shape in shapes)
+        y = faltung.conv(x.requires_grad_(dtype.is_floating_point), w, post_ops=[faltung.Activation("relu")])
+        if y.requires_grad:
+            y.sum().backward()
+        return weakref.ref(x), weakref.ref(w)
+
+    faltung.enable(search=search)
+    first_call(16)  # it imports modules, whose own cycles hold the calling frames
+    gc.disable()
+    try:
+        assert [tensor() for tensor in first_call(32)] == [None, None]
+    finally:
+        gc.enable()

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import faltung
+from faltung.calls import serving
 from faltung.calls.problems import layer_problems
 from faltung.comparison import advice, fairness, judging
 from faltung.comparison.profiling import Profile, profile_of
@@ -98,7 +99,7 @@ def test_an_error_leaves_nothing_behind(failing):
 
 
 def test_tuning_is_counted_apart_from_the_steps(clock, monkeypatch):
-    monkeypatch.setattr(usage, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+    monkeypatch.setattr(serving, "time", SimpleNamespace(perf_counter=lambda: 0.0))
     count = itertools.count(1)
 
     def work():

@@ -11,7 +11,7 @@ from faltung.algorithms import stock
 from faltung.algorithms.shared import bias_gradient, finish_pass
 from faltung.calls import replay
 from faltung.launch import driver
-from faltung.launch.arguments import Pointer, Scalar
+from faltung.launch.arguments import Pointer, Scalar, Shared
 from faltung.launch.kernel import Launch
 from faltung.recording import Placeholder
 from faltung.selection import usage
@@ -39,6 +39,7 @@ def tensor_at(address, spec):
 
 
 def _supplied(value):
+    value = value.value if isinstance(value, Shared) else value
     if isinstance(value, Pointer | Scalar):
         return ["Q" if isinstance(value, Pointer) else _CODES[value.dtype]]
     return [code for item in value for code in _supplied(item)] if isinstance(value, tuple) else []

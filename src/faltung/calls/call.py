@@ -16,6 +16,7 @@ from faltung.selection import Plan
 
 _ONLY_INT = frozenset({int})
 _PLAIN = frozenset({bool, str, torch.dtype})
+_NO_INPUTS = _ONLY_INT | _PLAIN
 _numbers = itertools.count()
 
 
@@ -100,7 +101,11 @@ def _spell(values: Iterable[Any], are_scalars: Iterable[bool], words: list[Any])
     """Only an int or None stands for itself. The rest starts with a text that says what follows."""
     for value, is_scalar in zip(values, are_scalars, strict=False):
         kind = type(value)
-        if kind is list or isinstance(value, tuple):
+        if value is None or (kind is int and not is_scalar):
+            words.append(value)
+        elif kind in _PLAIN:
+            words += (kind.__name__, value)
+        elif kind is list or isinstance(value, tuple):
             if not is_scalar and _ONLY_INT.issuperset(map(type, value)):
                 words += ("list", len(value), *value)
             else:
@@ -111,10 +116,6 @@ def _spell(values: Iterable[Any], are_scalars: Iterable[bool], words: list[Any])
             words.append(value.data_ptr() % ALIGNMENT)
         elif is_scalar and (kind is int or kind is float):
             words += (kind.__name__, "scalar", value == 0, value == 1)
-        elif kind is int or value is None:
-            words.append(value)
-        elif kind in _PLAIN:
-            words += (kind.__name__, value)
         elif kind is float:
             words += ("float", value.hex())  # as numbers, NaN would equal nothing and -0.0 would equal 0.0
         elif hasattr(kind, "__dataclass_fields__"):
@@ -129,6 +130,8 @@ def _placeholder(value: Any, is_scalar: bool, tape: Tape) -> Any:
     if kind is int or kind is float:
         return tape.number(value) if is_scalar else value
     if value is None or kind is bool:
+        return value
+    if kind is list and not is_scalar and _NO_INPUTS.issuperset(map(type, value)):
         return value
     if isinstance(value, (list, tuple)):
         return [_placeholder(item, is_scalar, tape) for item in value]

@@ -37,7 +37,7 @@ def program_of(call: Call, run: Callable[[Any], Any], meter: Meter) -> Program:
     index = first.get_device()
     switches = first.is_cuda and index != compat.current_device()
     device = torch.cuda.device(index) if switches else contextlib.nullcontext()
-    with device, recording.taping("CUDA" if first.is_cuda else "CPU") as tape:
+    with device, recording.Tape("CUDA" if first.is_cuda else "CPU") as tape:
         arguments = call.placeholders(tape)
         inputs, scalars = len(tape.specs), len(tape.numbers)
         results = run(arguments)
@@ -58,7 +58,7 @@ def program_of(call: Call, run: Callable[[Any], Any], meter: Meter) -> Program:
 
 def _with_encoded_maps(step: Step) -> Step:
     kernel = step.action
-    if type(kernel) is not driver.Kernel or TensorMap not in map(type, kernel.parameters):
+    if type(kernel) is not driver.Kernel or not kernel.may_have_maps:
         return step
     parameters = tuple(tensor_maps.encoding_of(p) if type(p) is TensorMap else p for p in kernel.parameters)
     return step._replace(action=kernel._replace(parameters=parameters))  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """The path of every call: replay it, or find it in the table, or plan it."""
 
+import time
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -56,8 +57,11 @@ def _has_nearby(call: Call) -> bool:
 
 def _plan(call: Call, former: Entry | None, has_failed: bool) -> Entry | None:
     call.earlier = former.meter.calls if former else 0
-    with usage.planning():
+    began = time.perf_counter()
+    try:
         planned = call.operator.plan(call)
+    finally:
+        usage.note_planning(time.perf_counter() - began)
     if planned is None:
         return None
     if planned.nearby:

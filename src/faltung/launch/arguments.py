@@ -11,7 +11,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ from faltung.problem import ALIGNMENT, Ints, TensorSpec
 
 INT32_MAX = 2**31 - 1
 SHORT_SEQUENCE_BYTES = 2**20
+_LAST_NARROW = INT32_MAX - 2**24
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -75,8 +78,28 @@ class Long:
     value: int
 
 
+@dataclass(slots=True, eq=False)
+class Shared:
+    """Any description that the launches of many sizes have in common, so that it is read only once."""
+
+    value: Any
+    sorted: tuple[int, list[Any]] | None = None  # by `requests`
+
+
+class Divisor(tuple[int, int, int]):
+    """A value, its magic number and a shift, all passed at run time."""
+
+    __slots__ = ()
+
+
 ONE = Const(1)
 Hinted = Const | Multiple | int
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def compiled_in(form: Any) -> Shared:
+    """A named tuple whose fields are all compiled in."""
+    return Shared(form._make(map(Const, form)))
 
 
 def multiple(value: int, of: int) -> Multiple | int:
@@ -121,13 +144,20 @@ def is_short_sequence(spec: TensorSpec) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def divisor(value: int) -> tuple[int, int, int]:
+def divisor(value: int) -> Divisor:
     """For `kernels.shared.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
     shift = 31 + (value - 1).bit_length()
     magic = ((1 << shift) + value - 1) // value
-    return value, magic - 2**32, shift  # the magic number is at least 2**31; it travels as an int32
+    return Divisor(
+        (value, magic - 2**32, shift)
+    )  # the magic number is at least 2**31; it travels as an int32
 
 
 def needs_wide_offsets(*specs: TensorSpec) -> bool:
     """Whether offsets or element counts can pass int32, with room for a tile's overhang."""
-    return max([max(spec.span, spec.numel) for spec in specs]) > INT32_MAX - 2**24
+    for spec in specs:
+        # The second is quicker than the span, and no less.
+        bound = max(math.prod(spec.shape), sum(map(operator.mul, spec.shape, spec.strides)) + 1)
+        if bound > _LAST_NARROW and max(spec.span, spec.numel) > _LAST_NARROW:
+            return True
+    return False

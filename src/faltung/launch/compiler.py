@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import IO
 
@@ -57,6 +58,9 @@ class _Pool:
         self._queue: queue.PriorityQueue[tuple[bool, int, Request]] = queue.PriorityQueue()
         self._binaries: dict[Request, Future[Binary]] = {}
         self._waiting: set[Request] = set()
+        # By the request's identity, since each new size asks again, and a request is slow to hash.
+        self.compiled: dict[int, tuple[Request, Future[Binary], Binary]] = {}
+        self.ended: set[Future[Binary]] = set()  # of those, which spares asking each under its lock
 
     def submit(self, request: Request, urgent: bool) -> Future[Binary]:
         if (known := self._binaries.get(request)) and (known.done() or not urgent):
@@ -130,12 +134,23 @@ forks.in_each_child(_reset)
 
 def start(request: Request) -> Future[Binary]:
     """Equal requests get the same future."""
-    return _pool.submit(request, urgent=False)
+    known = _pool.compiled.get(id(request))
+    return known[1] if known else _pool.submit(request, urgent=False)
 
 
 def binary(request: Request) -> Binary:
     """Wait for a kernel, which moves ahead of those that nobody waits for yet."""
-    return _pool.submit(request, urgent=True).result()
+    if (known := _pool.compiled.get(id(request))) is None:
+        compilation = _pool.submit(request, urgent=True)
+        if error := compilation.exception():
+            raise CompileError(str(error))  # the stored one would keep its callers' tensors for good
+        known = _pool.compiled[id(request)] = request, compilation, compilation.result()
+        _pool.ended.add(compilation)
+    return known[2]
+
+
+def have_ended(compilations: Sequence[Future[Binary]]) -> bool:
+    return _pool.ended.issuperset(compilations) or all(map(Future.done, compilations))
 
 
 def wait_for_all() -> None:

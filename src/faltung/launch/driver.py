@@ -78,13 +78,15 @@ class Kernel(NamedTuple):
     threads: int
     shared_memory: int
     parameters: tuple[int | str | TensorMap, ...]
+    may_have_maps: bool = True
 
 
 def load(
     binary: Binary, index: int, grid: tuple[int, int, int], parameters: Sequence[int | str | TensorMap]
 ) -> Kernel:
-    with_scratch = (*parameters, *[0] * _SCRATCH_POINTERS)
-    return Kernel(_load(binary, index), index, grid, binary.threads, binary.shared_memory, with_scratch)
+    with_scratch, function = (*parameters, *[0] * _SCRATCH_POINTERS), _load(binary, index)
+    has_maps = tensor_maps.BYTES in binary.parameters
+    return Kernel(function, index, grid, binary.threads, binary.shared_memory, with_scratch, has_maps)
 
 
 def launcher(kernel: Kernel) -> Callable[..., None]:

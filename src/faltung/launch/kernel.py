@@ -15,7 +15,7 @@ import torch
 
 from faltung import compat, recording
 from faltung.launch import compiler, driver, limits, requests
-from faltung.launch.arguments import Const, Long, Multiple, Pointer, Scalar
+from faltung.launch.arguments import Const, Long, Multiple, Pointer, Scalar, Shared
 from faltung.launch.worker import Binary
 from faltung.problem import ALIGNMENT, Device
 
@@ -86,29 +86,25 @@ class Launch:
         arguments: dict[str, Any],
         **options: int,  # Triton's: num_warps, num_stages, maxnreg, enable_fp_fusion
     ) -> None:
-        if requests.parameters_of(kernel.fn).keys() != arguments.keys():
-            names = sorted(requests.parameters_of(kernel.fn).keys() ^ arguments.keys())
-            raise TypeError(f"{kernel.fn.__name__}: {names} don't match")
         self._kernel, self._device = kernel, device
         self._grid: Any = (*grid, 1, 1)[:3]
         self._idle: list[Callable[..., None]] = []  # launchers, each of which serves one thread at a time
         self._in_driver: driver.Kernel | None = None
-        self._compilation: Future[Binary] | None = None
         if device.is_gpu:
             self.request, self._parameters = requests.specialised(kernel.fn, arguments, options, device)
         else:
+            requests.check_names(kernel.fn, arguments)
             self._arguments = arguments
         self.start_compiling()
 
     def start_compiling(self) -> None:
         if self._device.is_gpu:
-            compilation = self._compilation = compiler.start(self.request)
+            compilation = compiler.start(self.request)
             if _building.compilations is not None:
                 _building.compilations.append(compilation)
 
     def binary(self) -> Binary:
-        started = self._compilation
-        binary = started.result() if started and started.done() else compiler.binary(self.request)
+        binary = compiler.binary(self.request)
         if reason := limits.misfit(binary, self._device, self._grid, self._parameters):
             raise compiler.CompileError(f"{binary.name} {reason}")
         return binary
@@ -153,6 +149,8 @@ class Launch:
                 case Multiple(number, factor):
                     assert number % factor == 0, "a false divisibility hint"
                     return number
+                case Shared():
+                    return resolve(value.value, supplied)
                 case Long(number):
                     return number
                 case Const(constant):

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 
 from faltung.integers import ceil_div, round_up
+from faltung.launch import tensor_maps
 from faltung.launch.arguments import INT32_MAX, TensorMap
 from faltung.launch.worker import Binary
 from faltung.problem import Device, Ints
@@ -12,7 +13,6 @@ TENSOR_MEMORY_COLUMNS = 512
 _MOST_THREADS = 1024
 _QUARTER_REGISTERS = 2**14  # a program's warps are dealt out to the four quarters of a multiprocessor
 _LONGEST_OUTER_GRID_AXIS = 2**16 - 1
-_TENSOR_MAP_BYTES = 128
 _SCRATCH_POINTERS = ("Q", "Q")
 
 Parameters = Sequence[int | str | TensorMap]
@@ -68,4 +68,4 @@ def _mismatch(binary: Binary, parameters: Parameters) -> str | None:
 def _sizes_of(parameter: int | str | TensorMap) -> Ints:
     if isinstance(parameter, int):  # it is passed in 8 bytes, the low ones first
         return (4, 8) if -INT32_MAX - 1 <= parameter <= INT32_MAX else (8,)
-    return (struct.calcsize(parameter),) if isinstance(parameter, str) else (_TENSOR_MAP_BYTES,)
+    return (struct.calcsize(parameter),) if isinstance(parameter, str) else (tensor_maps.BYTES,)

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from faltung.dtypes import TRITON_TYPES
-from faltung.launch.arguments import INT32_MAX, Const, Long, Multiple, Pointer, Scalar, TensorMap
+from faltung.launch.arguments import (
+    INT32_MAX,
+    Const,
+    Divisor,
+    Long,
+    Multiple,
+    Pointer,
+    Scalar,
+    Shared,
+    TensorMap,
+)
 from faltung.launch.worker import Path, Request
 from faltung.problem import ALIGNMENT, Device
 
@@ -20,6 +31,8 @@ _STRUCT_CODES = {torch.float64: "d", torch.float32: "f", torch.int32: "i"}
 _LEAST = -INT32_MAX - 1
 # Each new size makes its launches again, and a request takes three times as long to spell out as to find.
 _requests: dict[Hashable, Request] = {}
+_shared_traits: dict[Hashable, int] = {}
+_numbers = itertools.count()
 
 
 @functools.cache
@@ -29,18 +42,27 @@ def parameters_of(function: Callable[..., None]) -> dict[str, bool]:
     return {name: "constexpr" in str(parameter.annotation) for name, parameter in parameters.items()}
 
 
+def check_names(function: Callable[..., None], arguments: dict[str, Any]) -> None:
+    if names := sorted(parameters_of(function).keys() ^ arguments.keys()):
+        raise TypeError(f"{function.__name__}: {names} don't match")
+
+
 @functools.cache
-def _names(function: Callable[..., None], compiled_in: bool) -> list[str]:
-    return [name for name, is_const in parameters_of(function).items() if is_const == compiled_in]
+def _names(function: Callable[..., None]) -> tuple[list[str], ...]:
+    """Of the parameters that are compiled in, and of the others."""
+    parameters = parameters_of(function)
+    return tuple([name for name in parameters if parameters[name] == wanted] for wanted in (True, False))
 
 
 def specialised(
     function: Callable[..., None], arguments: dict[str, Any], options: dict[str, int], device: Device
 ) -> tuple[Request, Parameters]:
-    value_of = arguments.__getitem__
-    traits = [function, device.capability, *options.items(), *map(value_of, _names(function, True))]
+    value_of, (constants, others) = arguments.__getitem__, _names(function)
+    if len(arguments) != len(constants) + len(others):
+        check_names(function, arguments)
+    traits = [function, device.capability, *options.items(), *map(value_of, constants)]
     parameters: Parameters = []
-    _flatten(map(value_of, _names(function, False)), traits, parameters)
+    _flatten(map(value_of, others), traits, parameters)
     key = tuple(traits)
     if (request := _requests.get(key)) is None:
         request = _requests[key] = _request(function, arguments, options, device)
@@ -55,6 +77,13 @@ def _flatten(values: Iterable[Any], traits: list[Any], parameters: Parameters) -
             if not _LEAST <= value <= INT32_MAX:
                 traits += (len(parameters), int)
             parameters.append(value)
+        elif kind is Divisor:
+            traits += (len(parameters), Divisor, value[0] <= INT32_MAX)
+            parameters += value
+        elif kind is Shared:
+            number, own = value.sorted or _sort(value)
+            traits += (len(parameters), Shared, number)
+            parameters += own
         elif kind is Const:
             traits += (len(parameters), Const, value.value)
         elif kind is Multiple:
@@ -81,6 +110,15 @@ def _flatten(values: Iterable[Any], traits: list[Any], parameters: Parameters) -
             raise TypeError(f"can't pass {value!r} to a kernel")
 
 
+def _sort(shared: Shared) -> tuple[int, Parameters]:
+    """A number for its traits, and its parameters."""
+    traits: list[Any] = []
+    parameters: Parameters = []
+    _flatten([shared.value], traits, parameters)
+    shared.sorted = _shared_traits.setdefault((*traits, len(parameters)), next(_numbers)), parameters
+    return shared.sorted
+
+
 def _request(
     function: Callable[..., None], arguments: dict[str, Any], options: dict[str, int], device: Device
 ) -> Request:
@@ -89,6 +127,10 @@ def _request(
 
     def type_of(value: Any, path: Path) -> Any:
         match value:
+            case Shared():
+                return type_of(value.value, path)
+            case Divisor():
+                return type_of(tuple(value), path)
             case tuple():
                 return tuple.__new__(type(value), [type_of(item, (*path, i)) for i, item in enumerate(value)])
             case Pointer(dtype, aligned):

@@ -11,7 +11,7 @@ from faltung.launch.arguments import TensorMap
 from faltung.launch.cuda import check, library
 from faltung.problem import ALIGNMENT, Ints
 
-_BYTES, _MAP_ALIGNMENT = 128, 64
+BYTES, _MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {2: 1, 4: 2}  # by size: the engine only moves bits
 _TFLOAT32 = 11
 _SWIZZLES = {32: 1, 64: 2, 128: 3}  # by the bytes in a row of the box
@@ -60,8 +60,8 @@ def encoding_of(tensor: TensorMap) -> Encoding:
 def encode(tensor: TensorMap) -> tuple[int, Callable[[int], None]]:
     """The address of a new map, and the function that points it at a tensor and keeps it alive."""
     cuda, rank, encoding = library(), len(tensor.shape), encoding_of(tensor)
-    memory = ctypes.create_string_buffer(_BYTES + _MAP_ALIGNMENT)
-    words = (ctypes.c_uint64 * (_BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
+    memory = ctypes.create_string_buffer(BYTES + _MAP_ALIGNMENT)
+    words = (ctypes.c_uint64 * (BYTES // 8)).from_buffer(memory, -ctypes.addressof(memory) % _MAP_ALIGNMENT)
     address, faulty_bits = ctypes.c_void_p(), encoding.faulty_bits
     arguments = (
         words,

@@ -47,6 +47,9 @@ class Binary(NamedTuple):
     launches_plainly: bool = True  # without clusters, a cooperative grid or an overlap with the kernel before
     only_traps: bool = False
 
+    def __hash__(self) -> int:
+        return hash(self.cubin)  # which Python remembers
+
 
 def _optimise_for_a_gpu() -> None:
     """Tell LLVM's optimiser its target, which Triton leaves out.

@@ -50,6 +50,9 @@ class Tile(NamedTuple):
     def part_rows(self) -> int:
         return self.steps * self.unroll * self.rows
 
+    def with_steps(self, steps: int) -> Tile:
+        return Tile._make((*self[:3], steps, *self[4:]))
+
     def parts(self, sizes: Sizes) -> int:
         return ceil_div(sizes.rows, self.part_rows)
 
@@ -103,7 +106,7 @@ def _in_whole_waves(tile: Tile, sizes: Sizes, device: Device) -> Tile:
         programs = columns * ceil_div(steps, in_part)
         if in_part == 1 or programs >= _FULL_WAVE * round_up(programs, wave):
             break
-    return tile._replace(steps=in_part)
+    return tile.with_steps(in_part)
 
 
 def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
@@ -113,7 +116,7 @@ def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
         return tile
     steps = tile.parts(sizes)
     most = min(LONG_MAPPING_STEPS, ceil_div(tile.columns(sizes) * steps, 2 * _wave(tile, device)))
-    return tile._replace(steps=ceil_div(steps, ceil_div(steps, most)))
+    return tile.with_steps(ceil_div(steps, ceil_div(steps, most)))
 
 
 def _lanes(terms: int) -> int:
@@ -125,7 +128,7 @@ def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) 
     reducing = _tile(form.reduced, len(form.reduced), sizes)
     if batch_invariant:
         # Instance norm may come as batch norm, with its batch among the channels. So neither size counts.
-        reducing = reducing._replace(steps=INVARIANT_STEPS)
+        reducing = reducing.with_steps(INVARIANT_STEPS)
     else:
         reducing = _in_whole_waves(reducing, sizes, device)
     mapping = _mapping_tile(form, sizes, device)

@@ -44,14 +44,22 @@ verdicts: dict[Trial, Verdict] = {}
 
 
 def trial_for(form: Form, sizes: Sizes, tiling: Tiling, device: Device) -> Trial:
-    tiles = reducing, mapping = tiling.reducing._replace(steps=2), tiling.mapping._replace(steps=2)
+    reducing, mapping = tiling.reducing.with_steps(2), tiling.mapping.with_steps(2)
+    return _trial(
+        form, Tiling(reducing, mapping, *tiling[2:]), sizes.across_batch, sizes.group_size > 1, device
+    )
+
+
+@functools.cache
+def _trial(form: Form, tiling: Tiling, across_batch: bool, has_groups: bool, device: Device) -> Trial:
+    tiles = reducing, mapping = tiling.reducing, tiling.mapping
     channels = 3 * max(reducing.channels // 2, *(tile.channel_run for tile in tiles))
-    batch = 1 if sizes.across_batch and not (reducing.folded or mapping.folded) else 2
+    batch = 1 if across_batch and not (reducing.folded or mapping.folded) else 2
     run = max(tile.position_run for tile in tiles)
-    positions = (reducing.part_rows // (batch if sizes.across_batch else 1) // run + 3) * run
-    group_size = 1 if sizes.across_batch and sizes.group_size == 1 else 3
-    small = Sizes(batch, channels, positions, channels // group_size, sizes.across_batch)
-    return Trial(form, small, tiling._replace(reducing=reducing, mapping=mapping), device)
+    positions = (reducing.part_rows // (batch if across_batch else 1) // run + 3) * run
+    group_size = 1 if across_batch and not has_groups else 3
+    small = Sizes(batch, channels, positions, channels // group_size, across_batch)
+    return Trial(form, small, tiling, device)
 
 
 def _dense(values: Tensor, kind: Dense) -> Tensor:

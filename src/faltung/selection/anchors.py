@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 from faltung import algorithms
 from faltung.algorithms.base import Candidate
+from faltung.launch import compiler
 from faltung.launch.kernel import Compilations, collecting
 from faltung.policy import Policy
 from faltung.problem import Problem
@@ -71,7 +71,7 @@ def first_ready(
             failure_reason(id_, problem, error)
             continue
         choice = Choice(candidate, runner, source, NEVER, compiling[0][1] if compiling else ())
-        if not all(map(Future.done, compilations)):
+        if not compiler.have_ended(compilations):
             compiling.append((choice, compilations))
         elif verdicts.get((id_, compilations)) or _passes(candidate, compilations, problem, verdicts):
             return choice

@@ -27,17 +27,19 @@ def size_distance(sizes: Ints, others: Ints) -> float:
 
 def distance(problem: Problem, other: Problem) -> float:
     """Between two problems of one family. A batch of 1 can't show whether there is a gap between samples."""
-    if problem.x.shape[0] > 1 < other.x.shape[0] and _gaps(problem) != _gaps(other):
-        return math.inf
+    if problem.x.shape[0] > 1 < other.x.shape[0]:
+        for spec, others in zip(_activations(problem), _activations(other), strict=True):
+            if _has_gaps(spec) != _has_gaps(others):
+                return math.inf
     return size_distance(problem.x.shape, other.x.shape)
 
 
 def _activations(problem: Problem) -> list[TensorSpec]:
-    return [problem.x, problem.y, *(step.tensor for step in problem.epilogue.sums)]
+    return [problem.x, problem.y, *[step.tensor for step in problem.epilogue.sums]]
 
 
-def _gaps(problem: Problem) -> list[bool]:
-    return [spec.strides[0] > math.prod(spec.shape[1:]) for spec in _activations(problem)]
+def _has_gaps(spec: TensorSpec) -> bool:
+    return spec.strides[0] > math.prod(spec.shape[1:])
 
 
 def family_of(problem: Problem) -> Hashable:

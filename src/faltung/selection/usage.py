@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -106,16 +105,11 @@ _overflow = Tally()
 planning_listeners: list[Callable[[], None]] = []  # called after each planning
 
 
-@contextlib.contextmanager
-def planning() -> Iterator[None]:
-    """Round the planning of a new call, on the thread that made the call."""
-    began = time.perf_counter()
-    try:
-        yield
-    finally:
-        effort.planning_seconds += time.perf_counter() - began
-        for listener in planning_listeners:
-            listener()
+def note_planning(seconds: float) -> None:
+    """After the planning of a new call, on the thread that made the call."""
+    effort.planning_seconds += seconds
+    for listener in planning_listeners:
+        listener()
 
 
 @contextlib.contextmanager

@@ -78,7 +78,7 @@ def variants(problem: Problem) -> dict[Variant, Problem]:
         try:
             named.setdefault(variant.inner(problem), variant)
         except Unsupported as error:
-            reason = error if variant == staged else reason
+            reason = str(error) if variant == staged else reason  # the error would keep its callers' tensors
     inners = {variant: inner for inner, variant in named.items()}
     order = (layout._replace(fused=fused) for layout in layouts for fused in (True, False))
     found = {variant: inners[variant] for variant in order if variant in inners}

@@ -51,7 +51,7 @@ def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
     workspace = _staging_bytes(problem, inner, config)
     attributes = {"deterministic", "direct"}
     if problem.kind == "wgrad":
-        workspace += wgrad.Tiling(collapsed(inner), config).workspace
+        workspace += wgrad.tiling_of(collapsed(inner), config).workspace
     else:
         attributes.add("batch_invariant")
     if problem.dtype != torch.float32 or problem.tf32:

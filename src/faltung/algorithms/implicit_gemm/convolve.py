@@ -29,6 +29,8 @@ from faltung.launch.arguments import (
     Multiple,
     Pointer,
     Scalar,
+    Shared,
+    compiled_in,
     divisor,
     hinted,
     hinted_together,
@@ -158,7 +160,7 @@ def _axis_arguments(
         elif problem.kind == "dgrad":
             weight_origin += (kernel[i] - 1) * tap_stride
             tap_stride = -tap_stride
-        phases.append(phase or Phases(ONE, ONE, ONE, ONE, ONE))
+        phases.append(phase or _one_phase())
         axes.append(
             Axis(
                 rows=divisor(walk.rows // source_run if i == len(walks) - 1 else walk.rows),
@@ -222,8 +224,10 @@ class Store:
 
 
 @functools.cache
-def _compiled_in(form: Any) -> Any:
-    return form._make(map(Const, form))
+def _one_phase() -> Shared:
+    from faltung.kernels.implicit_gemm.convolve import Phases
+
+    return Shared(Phases(ONE, ONE, ONE, ONE, ONE))
 
 
 def _launch(problem: Problem, config: Config, rounded: str, stores_vectors: bool) -> Launch:
@@ -300,7 +304,7 @@ def _launch(problem: Problem, config: Config, rounded: str, stores_vectors: bool
             plane_runs=divisor(store.block // store.run) if store.run else None,
             target_pixels=Multiple(store.pixels, store.run) if store.run else None,
         ),
-        "form": _compiled_in(form),
+        "form": compiled_in(form),
         **_axis_arguments(problem, walks, fields, source_strides, source_run),
     }
     grid = (tiling.programs,)

@@ -34,6 +34,7 @@ def merged_stride(spec: TensorSpec) -> int | None:
     return joint_stride(zip(spec.shape[2:], spec.strides[2:], strict=True))
 
 
+@functools.lru_cache(maxsize=8)  # a candidate and its runner both ask
 def collapsed(problem: Problem) -> Problem:
     """The same problem with as few spatial axes as its memory allows, since each axis costs divisions."""
     if 1 in problem.kernel:

@@ -108,6 +108,9 @@ class Tiling:
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
 
+tiling_of = functools.lru_cache(maxsize=8)(Tiling)  # a candidate and its runner both ask
+
+
 def _axis_arguments(
     problem: Problem,
     tiling: Tiling,
@@ -210,7 +213,7 @@ class WeightGradient(Runner):
         """`rounded` names the operands that hold TF32 values already."""
         super().__init__(problem)
         problem = collapsed(problem)
-        tiling = Tiling(problem, config)
+        tiling = tiling_of(problem, config)
         partial = partial_weights(problem)
         self._multiply = _multiply(
             problem, config, tiling, partial if tiling.splits > 1 else problem.w, rounded

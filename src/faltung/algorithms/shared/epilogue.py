@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from faltung.algorithms.base import Extras
-from faltung.launch.arguments import Const, Pointer, Scalar
+from faltung.launch.arguments import Const, Pointer, Scalar, Shared
 from faltung.problem import Epilogue, SumStep, TensorSpec
 
+StridesOf = Callable[[TensorSpec], tuple[Any, ...]]
 
-def epilogue_argument(
-    epilogue: Epilogue, strides_of: Callable[[TensorSpec], tuple[Any, ...]]
-) -> tuple[Any, ...]:
+
+def epilogue_argument(epilogue: Epilogue, strides_of: StridesOf) -> Any:
     """`strides_of` gives a summed tensor a stride for each coordinate that the kernel passes to `finish`."""
+    return _bias_alone(epilogue.bias) if epilogue.at_most_bias else _described(epilogue, strides_of)
+
+
+@functools.cache
+def _bias_alone(dtype: torch.dtype | None) -> Shared:
+    return Shared(_described(Epilogue(dtype), lambda spec: ()))
+
+
+def _described(epilogue: Epilogue, strides_of: StridesOf) -> tuple[Any, ...]:
     from faltung.kernels.shared.epilogue import EpilogueArgument
 
     number = Scalar(torch.float32)

@@ -11,7 +11,7 @@ from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import FoldedCopy, folds
 from faltung.algorithms.sliding.walk import BOX, Walk
 from faltung.integers import ceil_div
-from faltung.launch.arguments import Const, Pointer, hinted, needs_wide_offsets, vector_strides
+from faltung.launch.arguments import Pointer, compiled_in, hinted, needs_wide_offsets, vector_strides
 from faltung.launch.kernel import Launch
 from faltung.problem import Problem
 
@@ -74,7 +74,7 @@ def _launch(problem: Problem, config: Config) -> Launch:
         "strides": vector_strides(target, tiling.position_run),
         "weight_origin": hinted(weight_origin, w.dtype),
         "pack_stride": hinted(pack_stride, w.dtype),
-        "form": Form(*map(Const, form)),
+        "form": compiled_in(form),
         **tiling.arguments(tiling.share, w, tap_strides, depth_axis),
     }
     return Launch(convolve, (tiling.programs,), problem.device, arguments, num_warps=4)

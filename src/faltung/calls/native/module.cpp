@@ -45,8 +45,8 @@ std::unique_ptr<Recording> record(py::handle native, const py::tuple& arguments,
                                   py::handle program) {
   Call call(operator_of(native));
   TORCH_CHECK(call.read_all(arguments.ptr()), "native code can't read the arguments");
-  TORCH_CHECK(call.tensors.size() == field<size_t>(program, "inputs") &&
-                  call.numbers.size() == field<size_t>(program, "scalars"),
+  const size_t inputs = field<size_t, "inputs">(program), scalars = field<size_t, "scalars">(program);
+  TORCH_CHECK(call.tensors.size() == inputs && call.numbers.size() == scalars,
               "native code finds other inputs than Python");
   call.words.append(settings.begin(), settings.end());
   return std::make_unique<Recording>(call.key(), program);

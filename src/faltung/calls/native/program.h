@@ -35,25 +35,27 @@ class Program {
  public:
   // Of programs.Program. A tensor lives from its first step to its last, so a replay holds no more than Python.
   explicit Program(py::handle program)
-      : is_single(field<bool>(program, "is_single")),
-        inputs_(field<size_t>(program, "inputs")),
-        constants_(field<std::vector<double>>(program, "constants")),
-        results_(field<Ints>(program, "results")),
-        context_(reinterpret_cast<void*>(field<uintptr_t>(program, "context"))),
-        owners_(program.attr("owners")) {
-    for (py::handle spec : program.attr("specs")) {
-      const auto shape = field<Ints>(spec, "shape"), strides = field<Ints>(spec, "strides");
-      specs_.push_back({c10::DimVector(shape), c10::DimVector(strides), field<c10::ScalarType>(spec, "dtype")});
+      : is_single(field<bool, "is_single">(program)),
+        inputs_(field<size_t, "inputs">(program)),
+        constants_(field<std::vector<double>, "constants">(program)),
+        results_(ints_of(attribute<"results">(program))),
+        context_(reinterpret_cast<void*>(field<uintptr_t, "context">(program))),
+        owners_(attribute<"owners">(program)) {
+    const py::object specs = attribute<"specs">(program), steps = attribute<"steps">(program);
+    specs_.reserve(items_of(specs).size());
+    for (py::handle spec : items_of(specs)) {
+      specs_.push_back({ints_of<c10::DimVector>(attribute<"shape">(spec)),
+                        ints_of<c10::DimVector>(attribute<"strides">(spec)), field<c10::ScalarType, "dtype">(spec)});
     }
-    for (uintptr_t address : field<std::vector<uintptr_t>>(program, "meters")) {
+    for (uintptr_t address : field<std::vector<uintptr_t>, "meters">(program)) {
       meters_.push_back(reinterpret_cast<Meter*>(address));
     }
-    const py::list steps = program.attr("steps");
     Ints last_steps(inputs_ + specs_.size(), -1);
-    steps_.reserve(steps.size());
-    for (py::handle recorded : steps) {
-      const auto [action, values] = recorded.cast<std::pair<py::object, Ints>>();
-      Step& step = steps_.emplace_back(Step{action_of(action), values});
+    steps_.reserve(items_of(steps).size());
+    for (py::handle recorded : items_of(steps)) {
+      Step& step = steps_.emplace_back(
+          Step{action_of(attribute<"action">(recorded)), ints_of(attribute<"values">(recorded))});
+      const Ints& values = step.values;
       if (const auto* kernel = std::get_if<Kernel>(&step.action)) kernel->check(values);
       for (int64_t slot : values) {
         if (slot < int64_t(inputs_)) continue;

@@ -36,9 +36,38 @@ struct Driver {
 
 inline Driver driver;
 
-template <class T>
-T field(py::handle record, const char* name) {
-  return record.attr(name).cast<T>();
+// A field's name, as a template's argument.
+template <size_t N>
+struct Name {
+  constexpr Name(const char (&given)[N]) { std::copy_n(given, N, text); }
+  char text[N];
+};
+
+// Python finds an attribute several times faster by an interned name.
+template <Name name>
+py::object attribute(py::handle record) {
+  static PyObject* const interned = PyUnicode_InternFromString(name.text);
+  return record.attr(py::handle(interned));
+}
+
+template <class T, Name name>
+T field(py::handle record) {
+  return attribute<name>(record).template cast<T>();
+}
+
+// Of a list or a tuple, which must outlive them.
+inline c10::ArrayRef<PyObject*> items_of(py::handle sequence) {
+  TORCH_CHECK(PyList_Check(sequence.ptr()) || PyTuple_Check(sequence.ptr()));
+  return {PySequence_Fast_ITEMS(sequence.ptr()), size_t(PySequence_Fast_GET_SIZE(sequence.ptr()))};
+}
+
+template <class Vector = Ints>
+Vector ints_of(py::handle sequence) {
+  const auto items = items_of(sequence);
+  Vector values(items.size());
+  std::ranges::transform(items, values.begin(), PyLong_AsLongLong);
+  if (PyErr_Occurred()) throw py::error_already_set();
+  return values;
 }
 
 // tensor_maps.Encoding
@@ -60,18 +89,20 @@ struct Encoding {
 class Kernel {
  public:
   explicit Kernel(py::handle kernel)
-      : function_(reinterpret_cast<void*>(field<uintptr_t>(kernel, "function"))),
-        grid_(field<decltype(grid_)>(kernel, "grid")),
-        threads_(field<unsigned>(kernel, "threads")),
-        shared_memory_(field<unsigned>(kernel, "shared_memory")) {
-    const py::tuple parameters = kernel.attr("parameters");
+      : function_(reinterpret_cast<void*>(field<uintptr_t, "function">(kernel))),
+        grid_(field<decltype(grid_), "grid">(kernel)),
+        threads_(field<unsigned, "threads">(kernel)),
+        shared_memory_(field<unsigned, "shared_memory">(kernel)) {
+    const py::object held = attribute<"parameters">(kernel);
+    const auto parameters = items_of(held);
     fixed_.resize(parameters.size());
+    passed_.reserve(16);
     for (uint32_t i = 0; i < fixed_.size(); ++i) {
       const py::handle parameter = parameters[i];
       if (PyLong_Check(parameter.ptr())) {
         fixed_[i] = PyLong_AsUnsignedLongLongMask(parameter.ptr());
       } else if (PyUnicode_Check(parameter.ptr())) {
-        passed_.push_back({i, parameter.cast<char>()});
+        passed_.push_back({i, char(PyUnicode_ReadChar(parameter.ptr(), 0))});
       } else {
         passed_.push_back({i, kMap});
         encodings_.emplace_back(parameter);
@@ -140,10 +171,10 @@ class Kernel {
 class CudnnExecution {
  public:
   explicit CudnnExecution(py::handle execution)
-      : plan_(reinterpret_cast<void*>(field<uintptr_t>(execution, "plan"))),
-        handle_(reinterpret_cast<void*>(field<uintptr_t>(execution, "handle"))),
-        mutex_(reinterpret_cast<pthread_mutex_t*>(field<uintptr_t>(execution, "mutex"))),
-        cudnn_(std::bit_cast<Functions>(field<std::array<uintptr_t, 7>>(execution, "functions"))) {}
+      : plan_(reinterpret_cast<void*>(field<uintptr_t, "plan">(execution))),
+        handle_(reinterpret_cast<void*>(field<uintptr_t, "handle">(execution))),
+        mutex_(reinterpret_cast<pthread_mutex_t*>(field<uintptr_t, "mutex">(execution))),
+        cudnn_(std::bit_cast<Functions>(field<std::array<uintptr_t, 7>, "functions">(execution))) {}
 
   void run(Frame& frame, const Ints& values) const {
     constexpr int kVariantPack = 16, kUids = 1000, kPointers = 1001, kWorkspace = 1003, kInt64 = 3, kPointer = 6;
@@ -196,9 +227,9 @@ class CudnnExecution {
 class StockCall {
  public:
   explicit StockCall(py::handle call)
-      : results(field<Ints>(call, "results")),
-        kernel_(field<c10::SafeKernelFunction>(call, "kernel")),
-        positions_(field<Ints>(call, "positions")) {
+      : results(field<Ints, "results">(call)),
+        kernel_(field<c10::SafeKernelFunction, "kernel">(call)),
+        positions_(field<Ints, "positions">(call)) {
     for (py::handle argument : call.attr("arguments")) arguments_.push_back(constant(argument));
   }
 
