@@ -111,7 +111,7 @@ def main() -> None:
         path := arguments.out / "int8-network.json", {"machine": machine(device), "rows": [row | profiles]}
     )
     print(f"{row}\nwrote {path}")
-    raise SystemExit(max(apart) > 1 or not row["int8_passes"])
+    raise SystemExit(max(apart) > 1 or (is_gpu and not row["int8_passes"]))
 
 
 if __name__ == "__main__":

@@ -52,6 +52,14 @@ def test_each_policy_has_its_own_graph(tensors, graphs):
     assert are_fused(graphs) == [True, False, True]
 
 
+@pytest.mark.host
+def test_a_graph_stays_where_faltung_has_no_kernels(graphs, said, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    check(block, maker("cpu")(2, 4, 6, 6), maker("cpu")(4, 4, 3, 3))
+    assert said() == ["Faltung's kernels don't run on cpu (needs a GPU)"]
+    assert STOCK in targets(graphs[0]) and len(faltung.stats()) == 1
+
+
 def test_graph_breaks(device, graphs):
     def broken(x, w):
         y = block(x, w)

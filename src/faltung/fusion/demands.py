@@ -14,6 +14,7 @@ from faltung.calls.problems import gradient_problems
 from faltung.devices import describe
 from faltung.fusion.graphs import hints, is_static, value
 from faltung.fusion.layers import BROADCAST, Layer
+from faltung.launch.kernel import triton_unavailable
 from faltung.policy import Policy
 from faltung.problem import Problem, TensorSpec, changed, dense_strides
 from faltung.selection.listing import Listing
@@ -21,8 +22,12 @@ from faltung.selection.store import holdings
 from faltung.selection.text import describe_pass
 
 
-def objection(policy: Policy, inputs: Iterable[Tensor]) -> str | None:
+def objection(policy: Policy, inputs: Sequence[Tensor]) -> str | None:
     """Why a graph whose convolutions have these inputs must stay as it is."""
+    for device in {x.device for x in inputs}:
+        # An epilogue would be a row of PyTorch's operators, which is slower than Inductor's one loop.
+        if reason := triton_unavailable(describe(device)):
+            return f"Faltung's kernels don't run on {device} ({reason})"
     if policy.batch_invariant:
         return "the batch's size could decide what is fused, and so the bits"
     if narrows(policy) and not all(map(is_static, inputs)):
