@@ -50,15 +50,27 @@ def draw(reports: list[results.Report], path: Path) -> None:
     _draw_bars({_title(report): _ratios(report) for report in reports}, heading, path)
 
 
-def draw_networks(report: dict[str, Any], path: Path) -> None:
+def _network_columns(
+    report: dict[str, Any], titles: dict[str, str]
+) -> dict[str, dict[str, tuple[float, bool]]]:
     columns = {}
-    for side, title in NETWORK_SIDES.items():
-        rows = [row for row in report["networks"] if f"{side}_ratio" in row]
+    for side, title in titles.items():
+        rows = [row for row in report.get("networks", ()) if f"{side}_ratio" in row]
         if rows:
             mean = report["geometric_mean"][side], len(rows) < len(report["networks"])
             columns[title] = {row["network"]: (row[f"{side}_ratio"], False) for row in rows}
             columns[title]["geometric mean"] = mean
-    _draw_bars(columns, f"Speed of whole eager steps beside PyTorch\n{report['machine']['device']}", path)
+    return columns
+
+
+def draw_networks(eager: dict[str, Any], compiled: dict[str, Any], path: Path) -> None:
+    """`compiled` may be empty."""
+    columns, device = _network_columns(eager, NETWORK_SIDES), eager["machine"]["device"]
+    if compiled:
+        other = compiled["machine"]["device"]
+        title = "both sides compiled" + f",\non {other}" * (other != device)
+        columns |= _network_columns(compiled, {"faltung": title})
+    _draw_bars(columns, f"Speed of whole {'' if compiled else 'eager '}steps beside PyTorch\n{device}", path)
 
 
 def _draw_bars(titled: dict[str, dict[str, tuple[float, bool]]], heading: str, path: Path) -> None:
@@ -179,7 +191,8 @@ def main() -> None:
     elif reports := _main_reports(arguments.results):
         draw(reports, arguments.chart)
         if networks := common.load(arguments.results / "whole-networks.json"):
-            draw_networks(networks, arguments.chart.with_stem("networks"))
+            compiled = common.load(arguments.results / "whole-networks-compiled.json")
+            draw_networks(networks, compiled, arguments.chart.with_stem("networks"))
     else:
         parser.error(f"{arguments.results} has none of {', '.join(f'{name}.json' for name in MAIN)}")
 

@@ -103,6 +103,10 @@ def test_the_chart_and_tables_show_losses_and_gaps(script, tmp_path):
 def test_the_networks_chart_shows_a_loss_and_a_failed_network(script, tmp_path):
     chart, rows = script("chart"), [{"network": "slow", "faltung_ratio": 0.9}, {"network": "broken"}]
     report = {"machine": {"device": "A GPU"}, "geometric_mean": {"faltung": 0.9}, "networks": rows}
-    chart.draw_networks(report, tmp_path / "chart.svg")
+    chart.draw_networks(report, {}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert "0.90× (part)" in drawn and chart.LOSS in drawn and "channels_last" not in drawn
+    assert "compiled" not in drawn
+    chart.draw_networks(report, report | {"machine": {"device": "Another"}}, tmp_path / "chart.svg")
+    drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert "both sides compiled" in drawn and "on Another" in drawn
