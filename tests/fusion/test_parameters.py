@@ -78,3 +78,13 @@ def test_a_weight_that_the_graph_overwrites(ample, device, graphs):
 def test_inductors_own_code(ample, device):
     with torch._inductor.config.patch(fx_graph_cache=False):
         check(chain, *operands(maker(device, grad=True)))
+
+
+def test_a_gradient_that_an_earlier_layer_needs_stays_out(ample, device, graphs):
+    def block(x, first, second, addend):
+        return F.conv2d(2 * (F.conv2d(x, first * 3, padding=1) + addend), second * 3)
+
+    new = maker(device, grad=True)
+    x, addend = operands(new)[0], operands(new)[0].requires_grad_()
+    check(block, x, new(4, 4, 3, 3), new(4, 4, 3, 3), addend)
+    assert batches(graphs[1]) == [2]

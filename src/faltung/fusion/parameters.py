@@ -42,13 +42,11 @@ def _is_elementwise(node: Node) -> bool:
     return is_pointwise(node) or is_view(node)
 
 
-def _steps_before(node: Node) -> set[Node]:
-    """The elementwise steps that lead to it, and what those start from."""
+def _steps_before(nodes: Iterable[Node], through: Callable[[Node], bool] = _is_elementwise) -> set[Node]:
+    """Such steps that lead to the nodes, and what those start from."""
     seen: set[Node] = set()
-    level = {node}
-    while (
-        level := {source for step in level if _is_elementwise(step) for source in step.all_input_nodes} - seen
-    ):
+    level = set(nodes)
+    while level := {source for step in filter(through, level) for source in step.all_input_nodes} - seen:
         seen |= level
     return seen
 
@@ -61,7 +59,7 @@ def _kernel_of(node: Any, is_source: Callable[[Node], bool]) -> Node | None:
         return None
     if value(node).numel() > _MOST_ELEMENTS or not value(node).is_floating_point():
         return None
-    starts = [step for step in _steps_before(node) if not _is_elementwise(step)]
+    starts = [step for step in _steps_before([node]) if not _is_elementwise(step)]
     return node if all(map(is_source, starts)) else None
 
 
@@ -99,10 +97,12 @@ def batch_small_kernels(graph: Graph, rewritten: Collection[Node]) -> None:
 
     operands = [operand for call in made for operand in call.all_input_nodes]
     prepared = [_kernel_of(node, lambda source: source.op == "placeholder") for node in operands]
-    finished = sorted(movable.intersection(_kernel_of(node, is_gradient) for node in results))
+    # A gradient that another call reads can't wait for that call's results.
+    unread = movable - _steps_before(made, through=lambda node: True)
+    finished = sorted(unread.intersection(_kernel_of(node, is_gradient) for node in results))
     for kernels in (list(dict.fromkeys(filter(None, prepared))), finished):
         # One kernel can't both write a tensor and read it.
-        earlier = {step for node in kernels for step in _steps_before(node)}
+        earlier = _steps_before(kernels)
         apart = [node for node in kernels if node not in earlier]
         for batch in _batches(apart, LARGEST_SHARE * max(needs)):
             if len(batch) > 1:

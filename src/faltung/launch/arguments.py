@@ -148,9 +148,7 @@ def divisor(value: int) -> Divisor:
     """For `kernels.shared.common.divide`: n // value == n * magic >> shift for all 0 <= n < 2**31."""
     shift = 31 + (value - 1).bit_length()
     magic = ((1 << shift) + value - 1) // value
-    return Divisor(
-        (value, magic - 2**32, shift)
-    )  # the magic number is at least 2**31; it travels as an int32
+    return Divisor((value, magic - 2**32, shift))  # magic is at least 2**31, and travels as an int32
 
 
 def needs_wide_offsets(*specs: TensorSpec) -> bool:
