@@ -124,9 +124,7 @@ class Tape:
         return Number(FIRST_NUMBER + 1 - len(self.numbers))
 
     def add(self, action: Any, values: Sequence[Any]) -> None:
-        self.steps.append(
-            Step(action, [v.slot if type(v) is Placeholder else self.slot_of(v) for v in values])
-        )
+        self.steps.append(Step(action, [self.slot_of(value) for value in values]))
 
     def call(self, kernel: Any, arguments: Sequence[Any], results: Sequence[TensorSpec | None]) -> list[Any]:
         """A result is laid out as its spec says, by a copy if need be. One without a spec is dropped."""

@@ -9,6 +9,7 @@ from faltung.calls import replay, table
 from faltung.calls.call import Call, Operator, Unkeyable
 from faltung.calls.table import Entry
 from faltung.compat import hidden_from_dynamo
+from faltung.launch import compiler
 from faltung.recording import NEVER, Meter, NotReplayable
 from faltung.selection import usage
 from faltung.selection.failures import log
@@ -78,7 +79,7 @@ def _plan(call: Call, former: Entry | None, has_failed: bool) -> Entry | None:
 
 def _expire_after(compilations: Sequence[Future[Any]], meter: Meter) -> None:
     def expire(_: object) -> None:
-        if all(compilation.done() for compilation in compilations):
+        if compiler.have_ended(compilations):
             meter.limit = 0
 
     for compilation in compilations:

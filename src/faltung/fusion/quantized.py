@@ -53,6 +53,7 @@ def drop_constant_zeros(module: GraphModule) -> None:
 
     Dynamo compiles again if their buffer is replaced or written to.
     """
+    count = len(module.graph.nodes)
     for node in module.graph.nodes:
         if not (
             _is(node, "dequantize_per_channel") and len(node.args) > 2 and isinstance(node.args[2], Node)
@@ -73,7 +74,8 @@ def drop_constant_zeros(module: GraphModule) -> None:
             zeros = module.graph.call_function(torch.zeros_like, (node.args[2],))
         zeros.meta["example_value"] = node.args[2].meta["example_value"]
         node.update_arg(2, zeros)
-    module.recompile()
+    if len(module.graph.nodes) > count:
+        module.recompile()
 
 
 def _sum_bytes(draft: Draft) -> None:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +20,6 @@ from faltung.problem import ALIGNMENT, Ints, TensorSpec
 
 INT32_MAX = 2**31 - 1
 SHORT_SEQUENCE_BYTES = 2**20
-_LAST_NARROW = INT32_MAX - 2**24
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -153,9 +151,4 @@ def divisor(value: int) -> Divisor:
 
 def needs_wide_offsets(*specs: TensorSpec) -> bool:
     """Whether offsets or element counts can pass int32, with room for a tile's overhang."""
-    for spec in specs:
-        # The second is quicker than the span, and no less.
-        bound = max(math.prod(spec.shape), sum(map(operator.mul, spec.shape, spec.strides)) + 1)
-        if bound > _LAST_NARROW and max(spec.span, spec.numel) > _LAST_NARROW:
-            return True
-    return False
+    return max([max(spec.span, spec.numel) for spec in specs]) > INT32_MAX - 2**24

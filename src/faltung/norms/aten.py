@@ -89,7 +89,7 @@ def _batch_sizes(a: Any, training: bool, *vectors: Tensor | None) -> Sizes | Non
         and (has_running or training)
         and are_parameters(a.x, a.weight, a.running_mean, a.running_var, *vectors)
     )
-    return Sizes(x.shape[0], x.shape[1], math.prod(x.shape[2:]), x.shape[1], True) if is_valid else None
+    return group_sizes(a.x, x.shape[1])._replace(across_batch=True) if is_valid else None
 
 
 def _batch_norm(a: Any) -> Job | None:

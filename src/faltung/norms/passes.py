@@ -44,7 +44,7 @@ def _activation(form: Form) -> dict[str, Any]:
 def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: dict[str, Any]) -> Launch:
     from faltung.kernels.norms.tiles import Walk
 
-    rows, parts = sizes.rows, tile.parts(sizes)
+    rows = sizes.rows
     positions = sizes.positions if tile.folded else rows
     walk = Walk(
         channels=multiple(sizes.channels, tile.channel_run),
@@ -53,7 +53,7 @@ def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: d
         groups=sizes.groups,
         group_size=divisor(sizes.group_size),
         channel_tiles=divisor(ceil_div(sizes.channels, tile.channels)),
-        parts=divisor(parts),
+        parts=divisor(tile.parts(sizes)),
         runs=divisor(positions // tile.position_run),
         steps=tile.steps,
         CHANNELS=Const(tile.channels),
@@ -64,7 +64,7 @@ def _walking(kernel: Any, tile: Tile, sizes: Sizes, device: Device, arguments: d
         ACROSS_BATCH=sizes.across_batch,
     )
     options = {"num_warps": WARPS, "maxnreg": tile.registers, **_UNFUSED}
-    return Launch(kernel, (tile.columns(sizes) * parts,), device, arguments | {"walk": walk}, **options)
+    return Launch(kernel, (tile.programs(sizes),), device, arguments | {"walk": walk}, **options)
 
 
 class _Moments:

@@ -16,6 +16,7 @@ from faltung.calls.call import Call, Operator, Planned
 from faltung.devices import describe
 from faltung.dtypes import KERNEL_FLOATS
 from faltung.errors import FaltungError
+from faltung.launch import compiler
 from faltung.launch.kernel import Compilations, collecting, triton_unavailable
 from faltung.norms import verification
 from faltung.norms.jobs import Job, made_channels_last, runner, with_planes_as_channels
@@ -74,7 +75,7 @@ def _verdict(
             )
         return None
     waits = policy.search != "background" or policy.deterministic
-    if not (waits or all(compilation.done() for compilation in compilations)):
+    if not (waits or compiler.have_ended(compilations)):
         return None
     with running_on(trial.device):
         return verification.verdicts.setdefault(trial, verification.judge(trial))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 from typing import NamedTuple
@@ -120,7 +119,7 @@ def _mapping_tile(form: Form, sizes: Sizes, device: Device) -> Tile:
 
 
 def _lanes(terms: int) -> int:
-    return MERGE_LANES[bisect.bisect_left(MERGE_LANES[:-1], terms / 2)]
+    return next((lanes for lanes in MERGE_LANES if terms <= 2 * lanes), MERGE_LANES[-1])
 
 
 def tiling_for(form: Form, sizes: Sizes, device: Device, batch_invariant: bool) -> Tiling | None:

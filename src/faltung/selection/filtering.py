@@ -33,8 +33,6 @@ def algorithm_refusal(name: str, problem: Problem, policy: Policy) -> str | None
 
 def demand_refusal(candidate: Candidate, problem: Problem, policy: Policy) -> str | None:
     """Every part of the policy but the workspace limit."""
-    if not (policy.force or policy.deny or policy.allow or policy.require or policy.deterministic):
-        return None
     forced = policy.forced(problem.layer_pass)
     if forced and forced not in (candidate.algorithm, candidate.id):
         return f"force={forced}"

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 from faltung.algorithms.base import Candidate
+from faltung.launch import compiler
 from faltung.launch.kernel import Compilations
 from faltung.policy import Policy
 from faltung.problem import Problem
@@ -78,9 +79,7 @@ class Search:
 
     def is_ready(self, candidate: Candidate) -> bool:
         """Whether it builds, and waits for no compiler."""
-        return self._build(candidate) and all(
-            each.done() for each in self.evidence.trial.compilations[candidate.id]
-        )
+        return self._build(candidate) and compiler.have_ended(self.evidence.trial.compilations[candidate.id])
 
     def is_right(self, candidate: Candidate, nearby: bool = True) -> bool:
         """For a built candidate. It is checked unless the store knows."""
