@@ -53,6 +53,12 @@ def test_a_batch_adds_little_memory(device, graphs):
     assert batches(graphs[0]) == [7, 3]
 
 
+def test_a_deep_model_gets_several_kernels(ample, device, graphs):
+    new = maker(device, grad=True)
+    check(chain, operands(new)[0], *(new(4, 4, 3, 3) / 4 for _ in range(parameters.MOST_TENSORS + 2)))
+    assert [batches(graph) for graph in graphs] == [[parameters.MOST_TENSORS, 2]] * 2
+
+
 def test_a_tensor_that_another_is_made_from_stays_out(ample, device, graphs):
     def block(x, w, bias):
         first = bias.exp()

@@ -31,6 +31,8 @@ from faltung.fusion.graphs import (
 LARGEST_SHARE = 1 / 32
 # A larger tensor hides its launch. It could also need a longer grid than a shared kernel can have.
 _MOST_ELEMENTS = 2**21
+# Each is one more `elif`, which Triton compiles by recursion. About 100 overflow Python 3.12.1's stack.
+MOST_TENSORS = 32
 
 
 def _bytes(nodes: Iterable[Any]) -> int:
@@ -66,7 +68,7 @@ def _kernel_of(node: Any, is_source: Callable[[Node], bool]) -> Node | None:
 def _batches(kernels: Iterable[Node], budget: float) -> Iterator[list[Node]]:
     batch: list[Node] = []
     for node in kernels:
-        if _bytes([*batch, node]) > budget:
+        if len(batch) == MOST_TENSORS or _bytes([*batch, node]) > budget:
             yield batch
             batch = []
         batch += [node] * (_bytes([node]) <= budget)
