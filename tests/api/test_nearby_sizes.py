@@ -9,6 +9,7 @@ from torch import nn
 import faltung
 from faltung import selection
 from faltung.calls import serving
+from faltung.selection import shapes
 
 pytestmark = pytest.mark.host
 
@@ -71,3 +72,21 @@ def test_a_far_size_another_layout_or_a_bad_call_is_not_taken_for_a_nearby_one(p
         torch.conv2d(torch.randn(2, 4, 6, 6).contiguous(memory_format=torch.channels_last), w)
         torch.conv2d(torch.randn(2, 4, 8, 8), w)
     assert planned.call_count == 2
+
+
+@pytest.mark.parametrize("make", LAYERS)
+def test_a_stored_size_takes_only_the_sizes_that_are_nearer_to_it(make, planned):
+    layer = make()
+    with faltung.enabled(force="torch", search="measure"):
+        with mock.patch.object(shapes, "NEARBY", 1):  # so that both are stored
+            for size in (20, 30):
+                step(layer, size)
+        selection.reset()  # as in the next process
+        for size in (20, 21):
+            step(layer, size)
+        planned.reset_mock()
+        for size in (22, 23, 17):
+            step(layer, size)
+        assert planned.call_count == 0
+        step(layer, 30)
+    assert {row.source for row in faltung.stats().rows[-3:]} == {"stored"}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from faltung.algorithms.base import Candidate, Runner
 from faltung.errors import NoCandidateError
 from faltung.launch.kernel import Compilations
-from faltung.problem import Problem
+from faltung.problem import Ints, Problem
 from faltung.recording import NEVER
 from faltung.selection.listing import Listing
 from faltung.selection.report import explanation
@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     # A better choice is to be had after this many calls, or once these kernels have compiled.
     patience: int = NEVER
     awaited: Compilations = ()
-    anchor: Basis | None = None  # if every size near its problem would get this choice too
+    anchor: Basis | None = None  # if the sizes that it `reaches` would get this choice too
 
 
 class Basis(NamedTuple):
@@ -32,6 +32,7 @@ class Basis(NamedTuple):
     problem: Problem
     source: str  # of the choice, for that very problem
     rivals: Sequence[Entry] = ()  # those that were timed there and may serve, the best first
+    unread: Sequence[Ints] = ()  # other sizes of the layer, whose stored choices may differ
 
 
 def nothing_serves(listing: Listing, record: Record) -> NoCandidateError:

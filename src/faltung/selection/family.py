@@ -125,8 +125,8 @@ class Family:
         if choice and (pending := self._pending.get(anchor)):
             awaited = pending.awaited
             return choice._replace(patience=NEVER if awaited else background.PATIENCE, awaited=awaited)
-        if choice and not (problem.device.is_gpu or self._unread or self._policy.plans):
-            return choice._replace(anchor=anchor.nearby)
+        if choice and not (problem.device.is_gpu or self._policy.plans):
+            return choice._replace(anchor=anchor.nearby._replace(unread=tuple(self._unread)))
         return choice
 
     def _start_in_background(self, search: Search) -> Choice:

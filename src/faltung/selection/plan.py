@@ -14,6 +14,7 @@ from torch import Tensor
 from faltung import compat, forks, recording
 from faltung.algorithms.base import NO_EXTRAS, Extras, Unsupported
 from faltung.errors import NoCandidateError
+from faltung.integers import ceil_div
 from faltung.policy import Policy
 from faltung.problem import Device, Ints, Problem, TensorSpec, changed
 from faltung.selection import shapes, usage
@@ -90,9 +91,15 @@ class Plan:
         if self.anchor is None or 0 in input_shape:
             return False
         near = self.anchor.problem
-        return (
-            shapes.size_distance(input_shape, (near.y if near.transposed else near.x).shape) <= shapes.NEARBY
-        )
+        near_shape = (near.y if near.transposed else near.x).shape
+        distance = shapes.size_distance(input_shape, near_shape)
+        if distance <= shapes.NEARBY and self.anchor.unread:
+            # Records go by x, which is a transposed layer's output and grows with its input.
+            axes = zip(near.x.shape, input_shape, near_shape, strict=True)
+            batch, _, *image = (ceil_div(size * new, old) for size, new, old in axes)
+            sizes = (batch, *image)
+            return all(shapes.size_distance(sizes, others) >= distance for others in self.anchor.unread)
+        return distance <= shapes.NEARBY
 
     def count_nearby(self, layer_input: TensorSpec, layer_output: TensorSpec) -> None:
         """A call that it `reaches` has run."""
