@@ -51,13 +51,13 @@ def draw(reports: list[results.Report], path: Path) -> None:
 
 
 def _network_columns(
-    report: dict[str, Any], titles: dict[str, str]
+    report: dict[str, Any], titles: dict[str, str], networks: int
 ) -> dict[str, dict[str, tuple[float, bool]]]:
     columns = {}
     for side, title in titles.items():
         rows = [row for row in report.get("networks", ()) if f"{side}_ratio" in row]
         if rows:
-            mean = report["geometric_mean"][side], len(rows) < len(report["networks"])
+            mean = report["geometric_mean"][side], len(rows) < networks
             columns[title] = {row["network"]: (row[f"{side}_ratio"], False) for row in rows}
             columns[title]["geometric mean"] = mean
     return columns
@@ -65,11 +65,12 @@ def _network_columns(
 
 def draw_networks(eager: dict[str, Any], compiled: dict[str, Any], path: Path) -> None:
     """`compiled` may be empty."""
-    columns, device = _network_columns(eager, NETWORK_SIDES), eager["machine"]["device"]
+    networks = len({row["network"] for report in (eager, compiled) for row in report.get("networks", ())})
+    columns, device = _network_columns(eager, NETWORK_SIDES, networks), eager["machine"]["device"]
     if compiled:
         other = compiled["machine"]["device"]
         title = "both sides compiled" + f",\non {other}" * (other != device)
-        columns |= _network_columns(compiled, {"faltung": title})
+        columns |= _network_columns(compiled, {"faltung": title}, networks)
     _draw_bars(columns, f"Speed of whole {'' if compiled else 'eager '}steps beside PyTorch\n{device}", path)
 
 

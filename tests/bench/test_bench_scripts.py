@@ -110,3 +110,6 @@ def test_the_networks_chart_shows_a_loss_and_a_failed_network(script, tmp_path):
     chart.draw_networks(report, report | {"machine": {"device": "Another"}}, tmp_path / "chart.svg")
     drawn = (tmp_path / "chart.svg").read_text(encoding="utf-8")
     assert "both sides compiled" in drawn and "on Another" in drawn
+    unfinished = report | {"geometric_mean": {"faltung": 1.5}, "networks": rows[:1]}
+    chart.draw_networks(report, unfinished, tmp_path / "chart.svg")
+    assert "1.50× (part)" in (tmp_path / "chart.svg").read_text(encoding="utf-8")
