@@ -44,7 +44,7 @@ def fingerprint(name: str, problem: Problem) -> str:
 def main() -> None:
     for layer, format_ in zip(workloads.load("models"), itertools.cycle(FORMATS)):
         for problem in problems_of(layer, *format_):
-            for name in ("implicit_gemm", "sliding", "depthwise"):
+            for name in ("implicit_gemm", "sliding", "halo", "depthwise"):
                 with contextlib.suppress(Unsupported):
                     print(layer.model, layer.name, problem.layer_pass, fingerprint(name, problem))
 

@@ -41,7 +41,7 @@ RUNS = {
     "hard": Run("hard", torch.bfloat16, "channels-first"),
     "bf16-channels-first": Run("models", torch.bfloat16, "channels-first"),
     "tf32-channels-first": Run("models", torch.float32, "channels-first"),
-    "without-sliding": Run("models", torch.bfloat16, "channels-last", deny=("sliding",)),
+    "without-sliding": Run("models", torch.bfloat16, "channels-last", deny=("sliding", "halo")),
 }
 
 

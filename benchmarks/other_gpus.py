@@ -35,7 +35,7 @@ GPUS = {
     "sm_100": Device("cuda", 0, "B200", (10, 0), 148, 232448),
     "sm_120": Device("cuda", 0, "RTX 5090", (12, 0), 170, 101376),
 }
-OWN = ("depthwise", "implicit_gemm", "sliding")
+OWN = ("depthwise", "implicit_gemm", "sliding", "halo")
 AHEAD = 8  # passes whose kernels compile while an earlier one is checked
 
 

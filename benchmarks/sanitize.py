@@ -31,8 +31,10 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = (
     "tests/algorithms/test_bias_gradient.py",
+    "tests/algorithms/test_clusters.py",
     "tests/algorithms/test_depthwise.py",
     "tests/algorithms/test_finish.py",
+    "tests/algorithms/test_halo.py",
     "tests/algorithms/test_implicit_gemm.py",
     "tests/algorithms/test_sliding.py",
     "tests/algorithms/test_staging.py",

@@ -17,6 +17,7 @@ ALGORITHMS = (
     "cudnn",
     "implicit_gemm",
     "sliding",
+    "halo",
     "depthwise",
     "gemm",
     "fft",

@@ -74,6 +74,7 @@ def test_depthwise_needs_masks_or_none_with_channels_last(kind, bound):
         ("implicit_gemm", DENSE, 8),  # four lengths of vector, for one sample or several
         ("implicit_gemm", POINTWISE, 8),
         ("sliding", DENSE, 22),  # seven boxes, and the vectors that fit in each
+        ("halo", DENSE, 15),  # three lengths of box, in place or for each length of vector
         ("depthwise", DEPTHWISE, 9),
     ],
 )

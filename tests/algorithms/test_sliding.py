@@ -1,7 +1,6 @@
 """On a Hopper GPU the kernels themselves run. Without a GPU they run on `support.gluon_model`."""
 
 import random
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,16 +9,13 @@ import torch
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.sliding import ALGORITHM, convolve, wgrad
 from faltung.algorithms.sliding.folding import folds
-from faltung.devices import describe
 from faltung.problem import PASSES, ActivationStep, Epilogue, SumStep
 from faltung.selection import rules
 from support.compiling import recorded_launches
 from support.harness import check_candidate, random_call
-from support.problems import DEVICE, GPUS, make_problem, random_problem, spec
+from support.hopper import HOPPER, SMALL, running
+from support.problems import GPUS, make_problem, random_problem, spec
 
-HOPPER = describe("cuda") if DEVICE == "cuda" else replace(GPUS["sm_90"], type="cpu", index=None)
-# With few multiprocessors a share spans several boxes and laps its ring, even in a small problem.
-SMALL = replace(HOPPER, multiprocessors=2)
 HALF = {"dtype": torch.float16, "device": SMALL}
 
 pytestmark = pytest.mark.skipif(HOPPER.capability[0] != 9, reason="needs a Hopper GPU, or none")
@@ -27,12 +23,7 @@ pytestmark = pytest.mark.skipif(HOPPER.capability[0] != 9, reason="needs a Hoppe
 
 @pytest.fixture
 def runnable():
-    if DEVICE == "cuda":
-        yield
-        return
-    from support.gluon_model import modelled
-
-    with modelled(convolve), modelled(wgrad):
+    with running(convolve, wgrad):
         yield
 
 

@@ -1,21 +1,19 @@
 """Tensor cores truncate float32 to TF32, so the kernels round it first. Interpreted, they truncate too."""
 
-import contextlib
 from dataclasses import replace
 
 import pytest
 import torch
 
 from faltung import algorithms
-from faltung.algorithms import sliding
+from faltung.algorithms import halo, sliding
 from faltung.algorithms.base import Extras
-from faltung.devices import describe
 from faltung.selection.measure.verification import Reference, random_operands
 from support import reference
 from support.harness import place, random_call
-from support.problems import DEVICE, GPUS, make_problem
+from support.hopper import HOPPER, running
+from support.problems import DEVICE, make_problem
 
-HOPPER = describe("cuda") if DEVICE == "cuda" else replace(GPUS["sm_90"], type="cpu", index=None)
 TILE = "implicit_gemm:64x32x32-w4-s3"
 WAYS = [
     ("forward", "last", TILE),
@@ -29,6 +27,9 @@ WAYS = [
     ("wgrad", "first", f"{TILE}-copy.xy"),
     ("forward", "last", "sliding:16x16-t2-s2"),
     ("dgrad", "first", "sliding:16x16-t2-s2"),
+    ("forward", "first", "halo:8x16-p2"),
+    ("wgrad", "first", "halo:16x16-p6"),
+    ("wgrad", "last", "halo:16x16-p6"),
 ]
 each_way = pytest.mark.parametrize(("kind", "layout", "candidate_id"), WAYS)
 
@@ -39,15 +40,11 @@ def layer(kind, layout, size=(4, 8), **fields):
 
 
 def run(problem, candidate_id, first, second, extras):
-    name, model = candidate_id.partition(":")[0], contextlib.nullcontext()
-    if name == "sliding" and HOPPER.capability[0] != 9:
+    name = candidate_id.partition(":")[0]
+    if name != "implicit_gemm" and HOPPER.capability[0] != 9:
         pytest.skip("needs a Hopper GPU, or none")
-    if name == "sliding" and DEVICE == "cpu":
-        from support.gluon_model import modelled
-
-        model = modelled(sliding.convolve)
     algorithm = algorithms.get(name)
-    with model:
+    with running(sliding.convolve, halo.convolve, halo.wgrad):
         return algorithm.build(problem, algorithm.candidate(problem, candidate_id))(first, second, extras)
 
 
@@ -66,11 +63,11 @@ def test_no_bias_and_the_error_of_rounding(kind, layout, candidate_id):
 
 @each_way
 def test_nan_and_infinity_pass(kind, layout, candidate_id):
-    problem = layer(kind, layout)
+    problem = layer(kind, layout, batch=4 if candidate_id.startswith("halo") else 1)  # a whole box
     first, second, extras = random_call(problem)
     # Adding to the first NaN's bits would carry into its sign, and truncating the second leaves infinity.
     # No arithmetic makes that second one, and what the copy engine does with it is not documented.
-    low_nan = 0x7FC00000 if candidate_id.startswith("sliding") else 0x7F800001
+    low_nan = 0x7F800001 if candidate_id.startswith("implicit_gemm") else 0x7FC00000
     specials = torch.tensor([0x7FFFFFFF, low_nan, 0x7F800000, -0x800000], dtype=torch.int32)
     for i, bits in enumerate(specials):
         first.view(torch.int32)[0, i, 1, 2 * i] = bits

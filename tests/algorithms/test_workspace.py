@@ -16,7 +16,7 @@ from support.seeded import problem_with_post_ops, seeded_problem
 
 MIB = 2**20
 # The interpreter's allocations are not a kernel's.
-NEED_A_GPU = ("cudnn", "implicit_gemm", "sliding", "depthwise")
+NEED_A_GPU = ("cudnn", "implicit_gemm", "sliding", "halo", "depthwise")
 BOUNDED = [
     pytest.param(name, marks=[pytest.mark.gpu] * (name in NEED_A_GPU))
     for name in algorithms.NAMES
@@ -69,7 +69,7 @@ def test_the_measure_sees_what_is_held_at_once():
 def test_stated_need_covers_the_real_peak(name, kind):
     if (name, kind) == ("winograd", "wgrad"):
         pytest.skip("no such pass")
-    if name == "sliding" and torch.cuda.get_device_capability()[0] != 9:
+    if name in ("sliding", "halo") and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     measured = 0
     wraps = name in ("per_group", "split")

@@ -116,6 +116,13 @@ LAYERS = [
     pytest.param("cudnn", WIDE | {"last": False}, {}, id="cudnn on shared copies", marks=on_gpu),
     pytest.param("sliding", WIDE, {}, id="tensor maps", marks=on_gpu),
     pytest.param("sliding", HALF | {"x": (2, 8, 6, 6), "bias": 0}, {}, id="small tensor maps", marks=on_gpu),
+    pytest.param(
+        "halo",
+        HALF | {"x": (2, 32, 9, 16), "w": (32, 32, 3, 3), "bias": 32, "last": False},
+        {},
+        id="patches",
+        marks=on_gpu,
+    ),
 ]
 
 
@@ -123,7 +130,7 @@ LAYERS = [
 def test_a_replay_gives_pythons_bits_and_follows_its_operands(
     algorithm, shapes, geometry, operands, monkeypatch
 ):
-    if algorithm == "sliding" and torch.cuda.get_device_capability()[0] != 9:
+    if algorithm in ("sliding", "halo") and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     faltung.enable(force=algorithm, deterministic=algorithm != "torch")
     tensors, others = operands(**shapes), operands(**shapes)

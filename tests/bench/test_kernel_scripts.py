@@ -46,7 +46,8 @@ def test_only_the_handover_to_specialised_warps_is_excused(script):
     sanitize, path = script("sanitize"), Path(convolve.__file__)
     lines = path.read_text().splitlines()
     start, inner = (
-        lines.index(f"def {name}") + 1 for name in ("convolve(", "_channel_of(column, RUN: gl.constexpr):")
+        lines.index(f"def {name}") + 1
+        for name in ("convolve(", "_weight_layout(columns, depth, depth_adjacent, dtype):")
     )
 
     def is_clean(*accesses):

@@ -333,10 +333,10 @@ def test_doctor_says_what_works_and_why_not(monkeypatch, cache_dir, device):
     assert (found["versions"]["torch"], found["cache_dir"]) == (torch.__version__, str(cache_dir))
     on_cpu = found["devices"][-1]["algorithms"]
     missing = {name: each["reason"] for name, each in on_cpu.items() if not each["available"]}
-    assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "sliding", "depthwise"), "needs a GPU")
+    assert missing == dict.fromkeys(("cudnn", "implicit_gemm", "sliding", "halo", "depthwise"), "needs a GPU")
     assert found["replay"]["reason"] == (None if device == "cuda" else "needs a GPU")
     if device == "cuda":
         gpu = found["devices"][0]
         lacking = [name for name, each in gpu["algorithms"].items() if each["reason"]]
-        assert lacking == ([] if gpu["capability"] == "9.0" else ["sliding"])
+        assert lacking == ([] if gpu["capability"] == "9.0" else ["sliding", "halo"])
     assert "needs a GPU" in call("doctor").stdout

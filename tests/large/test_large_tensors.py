@@ -99,13 +99,13 @@ def test_a_tensor_over_2_gib_is_right_at_the_far_end(channels_last, force):
 
 
 @LAYOUTS
-@pytest.mark.parametrize("channels", [3, 16])
-def test_sliding_past_2_to_31_elements(channels_last, channels):
+@pytest.mark.parametrize(("force", "channels"), [("sliding", 3), ("sliding", 16), ("halo", 16)])
+def test_hoppers_kernels_past_2_to_31_elements(channels_last, force, channels):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     x = random((1, channels, 17000, 16000), torch.bfloat16, channels_last)
     w = random((16, channels, 3, 3), torch.bfloat16, channels_last)
-    options = {"padding": 1, "policy": faltung.Policy(search="heuristic", force="sliding")}
+    options = {"padding": 1, "policy": faltung.Policy(search="heuristic", force=force)}
     dy = faltung.conv(x, w, **options)
     assert dy.numel() > 2**32
     assert_right_at_positions(dy, x, w, padding=1)

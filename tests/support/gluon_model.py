@@ -1,10 +1,11 @@
 """Run Gluon kernels in Triton's interpreter, which lacks them, on a model of Hopper's units.
 
-Layouts mean nothing here. A program's groups of warps are threads that take turns, in an order drawn at
-random, and copies land either at once or as late as they may. Barriers count as the device's do, so a wrong
-protocol gives a wrong result or a reported deadlock.
+Layouts of registers mean nothing here, but shared memory has addresses and swizzles. A program's groups of
+warps are threads that take turns, in an order drawn at random, and copies land either at once or as late as
+they may. Barriers count as the device's do, so a wrong protocol gives a wrong result or a reported deadlock.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -44,31 +45,87 @@ def _tensor(data):
     return tl.tensor(TensorHandle(numpy.array(data), tl.float32), tl.block_type(tl.float32, list(data.shape)))
 
 
+def _swizzled(addresses, width, itemsize):
+    """In elements. Within rows of `width` bytes, higher bits of an address reorder the 16-byte vectors."""
+    return addresses ^ ((addresses * itemsize >> 7) % max(width // 16, 1) * 16 // itemsize)
+
+
 class Shared:
-    def __init__(self, data, dtype):
-        self.data, self.dtype = data, dtype
+    """A view of a buffer, by each element's place before the swizzle."""
+
+    def __init__(self, memory, places, dtype, width):
+        self.memory, self.places, self.dtype, self.width = memory, places, dtype, _int(width)
+        self.itemsize = dtype.primitive_bitwidth // 8
+
+    @classmethod
+    def laid_out(cls, memory, dtype, shape, width):
+        """A matrix whose rows are longer than the swizzle's lies in blocks of columns."""
+        *outer, rows, length = shape = _ints(shape)
+        row = _int(width) * 8 // dtype.primitive_bitwidth
+        places = numpy.arange(memory.size).reshape(*outer, length // row, rows, row).swapaxes(-2, -3)
+        return cls(memory, places.reshape(shape), dtype, width)
+
+    def _view(self, places):
+        return Shared(self.memory, places, self.dtype, self.width)
+
+    @property
+    def data(self):
+        return self.memory[_swizzled(self.places, self.width, self.itemsize)]
 
     def index(self, index):
-        assert 0 <= _int(index) < len(self.data)
-        return Shared(self.data[_int(index)], self.dtype)
+        assert 0 <= _int(index) < len(self.places)
+        return self._view(self.places[_int(index)])
 
     def reshape(self, shape):
-        return Shared(self.data.reshape(_ints(shape)), self.dtype)
+        return self._view(self.places.reshape(_ints(shape)))
 
     def _reinterpret(self, dtype, shape, layout):
-        return self.reshape(shape)
+        return Shared.laid_out(self.memory, dtype, shape, layout)
 
     def slice(self, start, length):
-        return Shared(self.data[_int(start) :][: _int(length)], self.dtype)
+        return self._view(self.places[_int(start) :][: _int(length)])
 
     def permute(self, order):
-        return Shared(self.data.transpose(_ints(order)), self.dtype)
+        return self._view(self.places.transpose(_ints(order)))
 
     def load(self, layout):
         return _tensor(self.data)
 
     def store(self, value):
-        self.data[...] = value.to(tl.float32).handle.data
+        self.memory[_swizzled(self.places, self.width, self.itemsize)] = value.to(tl.float32).handle.data
+
+
+def _load_words(addresses):
+    buffer = _language.largest
+    assert not (addresses % 4).any() and addresses.min() >= 0
+    values = buffer.memory[addresses[..., None] // buffer.itemsize + numpy.arange(4 // buffer.itemsize)]
+    dtype = next(dtype for dtype, twin in _DTYPES.items() if twin == buffer.dtype)
+    return torch.from_numpy(values).to(dtype).view(torch.int32).numpy()[..., 0]
+
+
+def _permute_bytes(low, high, selector):
+    both = low.astype(numpy.uint32) | high.astype(numpy.uint64) << 32
+    picked = ((both >> (8 * (selector >> 4 * i & 7)).astype(numpy.uint64) & 255) << 8 * i for i in range(4))
+    return sum(picked).astype(numpy.uint32).view(numpy.int32)
+
+
+_INSTRUCTIONS = {
+    "global_smem": lambda offset: offset,
+    "ld.shared.b32": _load_words,
+    "prmt.b32": _permute_bytes,
+}
+
+
+def _assembly(code, constraints, operands, dtype, is_pure, pack):
+    (instruction,) = (
+        function for name, function in _INSTRUCTIONS.items() if name in getattr(code, "value", code)
+    )
+    values = (
+        each.handle.data if isinstance(each, tl.tensor) else numpy.int32([_int(each)]) for each in operands
+    )
+    data = instruction(*numpy.broadcast_arrays(*values))
+    kind = tl.block_type(dtype, list(data.shape)) if data.ndim > 1 else dtype
+    return tl.tensor(TensorHandle(numpy.array(data), dtype), kind)
 
 
 class Barrier:
@@ -95,17 +152,21 @@ class Descriptor:
         self.values = tensor.detach().as_strided(description.shape, description.strides).float().numpy()
         if description.tf32:
             self.values = reference.rounded_to_tf32(torch.from_numpy(self.values)).numpy()
-        self.dtype, self.layout, box = _DTYPES[tensor.dtype], None, list(description.box)
-        self.block_type = types.SimpleNamespace(shape=box, nbytes=math.prod(box) * tensor.dtype.itemsize)
-        self.itemsize, self.steps, self.sides = tensor.dtype.itemsize, description.steps, description.sides
-        assert box[-1] == self.sides[-1]
+        box, self.itemsize = list(description.box), tensor.dtype.itemsize
+        self.dtype, self.layout = _DTYPES[tensor.dtype], box[-1] * self.itemsize
+        self.block_type = types.SimpleNamespace(shape=box, nbytes=math.prod(box) * self.itemsize)
+        self.steps, self.sides = description.steps, description.sides
+        self.width = self.sides[-1] * self.itemsize * description.swizzled
+        assert self.width in (0, 32, 64, 128) and self.sides[-1] * self.itemsize % 16 == 0
+        assert all(side * step <= 256 for side, step in zip(self.sides, self.steps, strict=True))
 
 
 def _copy(source, start, barrier, buffer, pred=True):
-    start = _ints(start)
-    assert start[-1] * source.itemsize % 16 == 0
+    start, first = _ints(start), buffer.places.flat[0]
+    assert start[-1] * source.itemsize % 16 == 0 and first * source.itemsize % max(128, 8 * source.width) == 0
     if not _int(pred):
         return
+    places = _swizzled(first + numpy.arange(math.prod(source.sides)), source.width, source.itemsize)
 
     def land():
         axes = zip(start, source.sides, source.steps, strict=True)
@@ -113,10 +174,10 @@ def _copy(source, start, barrier, buffer, pred=True):
         inside = [(each >= 0) & (each < size) for each, size in zip(wanted, source.values.shape, strict=True)]
         box = numpy.zeros(source.sides, numpy.float32)
         box[numpy.ix_(*inside)] = source.values[numpy.ix_(*map(numpy.compress, inside, wanted))]
-        buffer.data[...] = box.reshape(buffer.data.shape)
-        barrier.change(nbytes=-source.block_type.nbytes)
+        buffer.memory[places] = box.ravel()
+        barrier.change(nbytes=-box.size * source.itemsize)
 
-    buffer.data[...] = numpy.nan
+    buffer.memory[places] = numpy.nan
     if _rng.random() < 0.5:
         land()
     else:
@@ -173,13 +234,16 @@ def _allocate(dtype, shape, layout):
     if dtype == tl.int64:
         barriers = [Barrier() for _ in range(_int(shape[0]))]
         return types.SimpleNamespace(index=lambda index: barriers[_int(index)])
-    return Shared(numpy.full(_ints(shape), numpy.nan, numpy.float32), dtype)
+    memory = numpy.full(math.prod(_ints(shape)), numpy.nan, numpy.float32)
+    _language.largest = Shared.laid_out(memory, dtype, shape, layout)  # those who use addresses have just one
+    return _language.largest
 
 
 def _mma(left, right, sums, is_async):
     """Tensor cores cut float32 to TF32, which holds the 16-bit types exactly."""
     left, right = (
-        (data.view(numpy.int32) & -0x2000).view(numpy.float32) for data in (left.handle.data, right.data)
+        (data.view(numpy.int32) & -0x2000).view(numpy.float32)
+        for data in (left.to(tl.float32).handle.data, right.data)
     )
     return _tensor(left @ right + sums.handle.data)
 
@@ -190,9 +254,11 @@ class _Language(types.SimpleNamespace):
 
 
 _language = _Language(
+    NVMMASharedLayout=lambda width, bits: width,
     allocate_shared_memory=_allocate,
     arange=lambda start, end, layout: tl.arange(start, end),
     convert_layout=lambda value, layout, assert_trivial=False: value,
+    inline_asm_elementwise=_assembly,
     static_range=lambda *bounds: map(tl.constexpr, range(*bounds)),
     warp_specialize=_warp_specialize,
     zeros=lambda shape, dtype, layout: tl.full(shape, 0, dtype),
@@ -201,7 +267,7 @@ _hopper = types.SimpleNamespace(
     fence_async_shared=lambda: None,
     mbarrier=types.SimpleNamespace(
         MBarrierLayout=lambda: None,
-        arrive=lambda barrier: barrier.change(arrivals=1),
+        arrive=lambda barrier, count=1, pred=True: _int(pred) and barrier.change(_int(count)),
         expect=lambda barrier, nbytes, pred=True: _int(pred) and barrier.change(1, nbytes),
         init=Barrier.init,
         wait=lambda barrier, phase: _language.warps.wait_until(lambda: barrier.has_passed(phase)),
@@ -218,19 +284,25 @@ def _jit(function):
     return triton.jit(function)
 
 
+def _on_values(function):
+    return lambda *arguments: function(*(getattr(each, "value", each) for each in arguments))
+
+
 @functools.cache
 def _twin_of(module):
     """A second import of a kernel's module, on the model."""
-    gluon = types.SimpleNamespace(jit=_jit, constexpr_function=lambda _: lambda *_: None, language=_language)
+    gluon = types.SimpleNamespace(jit=_jit, constexpr_function=_on_values, language=_language)
     modules = {
         "triton.experimental": types.SimpleNamespace(gluon=gluon),
         "triton.experimental.gluon": gluon,
         "triton.experimental.gluon.language.nvidia": types.SimpleNamespace(hopper=_hopper),
         "triton.experimental.gluon.language.nvidia.hopper": _hopper,
     }
-    with mock.patch.dict(sys.modules, modules), mock.patch.dict(vars(sys.modules["faltung.kernels.sliding"])):
-        for name in (module, "faltung.kernels.sliding.walk"):
-            del sys.modules[name]
+    with mock.patch.dict(sys.modules, modules), contextlib.ExitStack() as restored:
+        for name, each in list(sys.modules.items()):
+            if name.startswith("faltung.kernels.") and "gluon" in vars(each):
+                restored.enter_context(mock.patch.dict(vars(sys.modules[each.__package__])))
+                del sys.modules[name]
         return importlib.import_module(module)
 
 

@@ -10,6 +10,7 @@ _MODULES = {
     "cudnn": "cudnn",
     "implicit_gemm": "implicit_gemm",
     "sliding": "sliding",
+    "halo": "halo",
     "depthwise": "depthwise",
     "gemm": "gemm",
     "fft": "fft",

@@ -45,6 +45,7 @@ class TensorMap:
     steps: Ints  # between the elements of a box
     sides: Ints = ()  # of the box in the tensor, where its outer axes share the same rows out differently
     tf32: bool = False  # float32 is rounded to TF32 as it is loaded
+    swizzled: bool = True  # if not, it lands as `sides` says, and `box` only makes the kernel ask for it once
 
 
 @dataclass(slots=True, unsafe_hash=True)

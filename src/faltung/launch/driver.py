@@ -21,7 +21,7 @@ from faltung.launch.arguments import TensorMap
 from faltung.launch.cuda import check, library
 from faltung.launch.worker import Binary
 
-_MAX_DYNAMIC_SHARED_MEMORY = 8
+_MAX_DYNAMIC_SHARED_MEMORY, _CLUSTER_SIDES, _LARGE_CLUSTERS = 8, (11, 12, 13), 14  # attributes of a function
 _SLOT = 8
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours leave them null
 _thread = threading.local()
@@ -64,6 +64,10 @@ def _load(binary: Binary, index: int) -> int:
     check(cuda.cuModuleLoadData(ctypes.byref(module), binary.cubin))
     check(cuda.cuModuleGetFunction(ctypes.byref(function), module, binary.name.encode()))
     check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_MEMORY, binary.shared_memory))
+    if binary.cluster:
+        check(cuda.cuFuncSetAttribute(function, _LARGE_CLUSTERS, 1))
+        for attribute, side in zip(_CLUSTER_SIDES, (1, binary.cluster, 1), strict=True):
+            check(cuda.cuFuncSetAttribute(function, attribute, side))
     return function.value or 0
 
 

@@ -84,8 +84,9 @@ class Launch:
         grid: tuple[int, ...],
         device: Device,
         arguments: dict[str, Any],
-        **options: int,  # Triton's: num_warps, num_stages, maxnreg, enable_fp_fusion
+        **options: int,
     ) -> None:
+        """The options are Triton's, and the `cluster` and `mailbox` of `kernels.shared.clusters`."""
         self._kernel, self._device = kernel, device
         self._grid: Any = (*grid, 1, 1)[:3]
         self._idle: list[Callable[..., None]] = []  # launchers, each of which serves one thread at a time

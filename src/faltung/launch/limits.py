@@ -25,6 +25,13 @@ def has_tensor_memory(device: Device) -> bool:
     return device.capability[0] in (10, 11)
 
 
+def cluster_sizes(device: Device) -> Ints:
+    """Any GPU that has clusters takes 8 programs in one. 16 need the large groups of multiprocessors."""
+    if device.capability < (9, 0):
+        return ()
+    return (2, 4, 8, 16) if device.capability[0] in (9, 10) and device.multiprocessors >= 100 else (2, 4, 8)
+
+
 def misfit(binary: Binary, device: Device, grid: Ints, parameters: Parameters) -> str | None:
     """Why not, if not. The parameters are those of `driver.Kernel`, without the scratch pointers."""
     if min(grid) < 1 or grid[0] > INT32_MAX or max(grid[1:]) > _LONGEST_OUTER_GRID_AXIS:

@@ -51,7 +51,7 @@ def encoding_of(tensor: TensorMap) -> Encoding:
         tuple(stride * itemsize if size > 1 else ALIGNMENT for size, stride in axes[1:]),
         tuple(map(operator.mul, box, steps)),
         steps,
-        _SWIZZLES[box[0] * itemsize],
+        _SWIZZLES[box[0] * itemsize] if tensor.swizzled else 0,
         _FETCH_128_BYTES,
         _FAULTY_BIT if version.value <= _LAST_FAULTY_DRIVER and span < _SMALL_BYTES else 0,
     )

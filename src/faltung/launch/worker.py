@@ -22,6 +22,7 @@ from faltung import compat
 Path = tuple[int, ...]
 
 _PARAMETER = re.compile(r"\.param\s+(?:\.align\s+\d+\s+)?\.[a-z](\d+)[^,\[]*(?:\[(\d+)\])?")
+_OWN_OPTIONS = ("cluster", "mailbox")
 _REGISTER_COUNT = 0x2F  # an attribute in a cubin's `.nv.info` section
 
 
@@ -44,8 +45,11 @@ class Binary(NamedTuple):
     registers: int = 0  # of a thread
     tensor_memory: int = 0  # columns
     scratch: int = 0  # bytes of device memory for each program
-    launches_plainly: bool = True  # without clusters, a cooperative grid or an overlap with the kernel before
+    launches_plainly: bool = (
+        True  # without Triton's clusters, a cooperative grid or an overlap with the kernel before
+    )
     only_traps: bool = False
+    cluster: int = 0  # programs along the grid's second axis that run together
 
     def __hash__(self) -> int:
         return hash(self.cubin)  # which Python remembers
@@ -104,7 +108,8 @@ def _compile(request: Request) -> Any:
     # Triton can't see the patch, and would serve kernels that an earlier one compiled.
     key = hashlib.sha256((source.hash() + _patch_text()).encode()).hexdigest()
     source.hash = lambda: key
-    return triton.compile(source, GPUTarget("cuda", request.architecture, 32), dict(request.options))
+    options = {name: value for name, value in request.options if name not in _OWN_OPTIONS}
+    return triton.compile(source, GPUTarget("cuda", request.architecture, 32), options)
 
 
 def _registers(cubin: bytes) -> int:
@@ -126,26 +131,27 @@ def _registers(cubin: bytes) -> int:
     raise ValueError("the cubin doesn't say how many registers it uses")
 
 
-def _describe(compiled: Any) -> Binary:
+def _describe(compiled: Any, options: dict[str, Any]) -> Binary:
     about = compiled.metadata
     entry, _, body = compiled.asm["ptx"].partition(f".entry {about.name}(")[2].partition(")")
     return Binary(
         about.name,
         compiled.kernel,
         threads=32 * about.num_warps,
-        shared_memory=about.shared,
+        shared_memory=about.shared + (-about.shared % 16 + options["mailbox"] if "mailbox" in options else 0),
         parameters=tuple(int(bits) // 8 * int(count or 1) for bits, count in _PARAMETER.findall(entry)),
         registers=_registers(compiled.kernel),
         tensor_memory=about.tmem_size or 0,
         scratch=(about.global_scratch_size or 0) + about.profile_scratch_size,
         launches_plainly=about.num_ctas == 1 and not (about.launch_cooperative_grid or about.launch_pdl),
         only_traps="trap;" in body and not re.search(r"\b(st|atom|red)\.", body),
+        cluster=options.get("cluster", 0),
     )
 
 
 def _answer(request: Request) -> Binary | str:
     try:
-        return _describe(_compile(request))
+        return _describe(_compile(request), dict(request.options))
     except Exception as error:
         causes: list[BaseException] = [error]
         while causes[-1].__cause__:

@@ -72,7 +72,7 @@ class Listing:
             yield from self.first(name)
 
     def first(self, name: str, count: int | None = None, has_rival: bool = False) -> Iterator[Candidate]:
-        """An algorithm's first eligible candidates. Once something can serve, it looks only so far."""
+        """An algorithm's first eligible candidates. Once something can serve, a slow list is cut short."""
         found = 0
         for looks, candidate in enumerate(self._listed(name), 1):
             if self._consider(candidate):
@@ -80,7 +80,8 @@ class Listing:
                 yield candidate
             elif looks == 1 and candidate.workspace and filtering.limit_refusal(candidate, self.policy):
                 self._cramped |= not filtering.demand_refusal(candidate, self.problem, self.policy)
-            if count and (found == count or ((found or has_rival) and looks >= _LOOKS_PER_PLACE * count)):
+            may_stop = (found or has_rival) and name in SLOW_TO_LIST
+            if count and (found == count or (may_stop and looks >= _LOOKS_PER_PLACE * count)):
                 return
 
     def short_list(self, quick_only: bool = False) -> Iterator[Candidate]:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from faltung.algorithms.base import Candidate, Runner, Unsupported
-from faltung.algorithms.depthwise.cost import clocks, copy_clocks
+from faltung.algorithms.depthwise.cost import clocks
 from faltung.algorithms.depthwise.runners import Convolve, WeightGradient, workspace
 from faltung.algorithms.depthwise.tiling import Tile, Tiling
 from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
 from faltung.dtypes import BYTES, KERNEL_FLOATS
 from faltung.integers import ceil_div
 from faltung.launch.kernel import triton_unavailable
+from faltung.launch.limits import cluster_sizes
 from faltung.problem import Problem, TensorSpec
 
 LISTED = 9
-_REFINED = 20
+_REFINED, _CLUSTERED = 20, 8
 _STRIPS = (1, 2, 4, 7, 8, 14, 16)
 _QUICK_PRODUCTS = 512  # a step with more takes seconds longer to compile, so it is a last resort
 _LONGEST_STRIDE = 2**12
@@ -41,13 +42,17 @@ def _channels_apart(spec: TensorSpec) -> bool:
     return spec.strides[1] != 1 and spec.shape[1] > 1
 
 
-def _inner_problem(problem: Problem, staged: bool) -> Problem:
+def inner_problem(problem: Problem, staged: bool) -> Problem:
     if not staged:
         return problem
     roles = "x" * _channels_apart(problem.x) + "y" * _channels_apart(problem.y)
     if not roles:
         raise Unsupported("the tensors are channels-last already")
     return staged_problem(problem, roles)
+
+
+def copied_specs(problem: Problem, staged: bool) -> list[TensorSpec]:
+    return [spec for spec in (problem.x, problem.y) if staged and _channels_apart(spec)]
 
 
 def _output(problem: Problem) -> TensorSpec:
@@ -98,34 +103,47 @@ def _variants(problem: Problem, shape: Tile) -> Iterator[Tile]:
             yield replace(shape, warps=warps, lanes=lanes, programs=resident_warps // warps)
 
 
-def _price(tiling: Tiling) -> float:
+def _price(tiling: Tiling, copied: Sequence[TensorSpec] = ()) -> float:
     slow_to_compile = tiling.row_products * tiling.column_products > _QUICK_PRODUCTS
-    return clocks(tiling) * (4 if slow_to_compile else 1)
+    return clocks(tiling, copied) * (4 if slow_to_compile else 1)
 
 
 def _priced(problem: Problem, staged: bool) -> dict[Tile, float]:
     """Every variant of the shapes whose usual variant is cheapest."""
-    inner = _inner_problem(problem, staged).lifted()
-    copied = [spec for spec in (problem.x, problem.y) if staged and _channels_apart(spec)]
-    copies = sum(copy_clocks(spec.nbytes, problem.device.multiprocessors) for spec in copied)
-    shapes = {}
+    inner = inner_problem(problem, staged).lifted()
+    copied, shapes = copied_specs(problem, staged), {}
     for shape in _shapes(inner):
         with contextlib.suppress(Unsupported):
             tiling = Tiling(inner, next(_variants(inner, shape)))
             shapes[shape] = _price(tiling)
     return {
-        replace(tile, staged=staged): _price(Tiling(inner, tile)) + copies
+        replace(tile, staged=staged): _price(Tiling(inner, tile), copied)
         for shape in sorted(shapes, key=shapes.__getitem__)[:_REFINED]
         for tile in _variants(inner, shape)
     }
 
 
+def _frugal(problem: Problem, prices: dict[Tile, float]) -> list[Tile]:
+    """The cheapest tiles that need no workspace."""
+    prices = {tile: price for tile, price in prices.items() if not tile.packed and not tile.programs}
+    best = [min(prices, key=prices.__getitem__)]
+    if problem.kind != "wgrad" or not (sizes := cluster_sizes(problem.device)):
+        return best
+    # A cluster has few programs, so they are larger, and take fewer channels.
+    lane_counts, lifted = (1,) if _channels_apart(problem.y) else (4, 8, 16), problem.lifted()
+    shapes = dict.fromkeys(replace(tile, lanes=0, warps=0) for tile in prices)
+    for shape, lanes, warps in itertools.product(itertools.islice(shapes, _CLUSTERED), lane_counts, (4, 8)):
+        tile = replace(shape, lanes=lanes, warps=warps, cluster=sizes[-1])
+        prices[tile] = _price(Tiling(lifted, tile))
+    return list(dict.fromkeys(sorted(prices, key=prices.__getitem__)[:3] + best))
+
+
 def _ranked(problem: Problem) -> list[Tile]:
-    """The cheapest tiles, kept diverse, with one that needs no workspace and, if it applies, a staged one."""
+    """The cheapest tiles, kept diverse, with some that need no workspace and, if it applies, a staged one."""
     prices = _priced(problem, False)
     if not prices:
         raise Unsupported("the kernel or stride is too wide to unroll")
-    frugal = min((tile for tile in prices if not tile.packed and not tile.programs), key=prices.__getitem__)
+    frugal = _frugal(problem, prices)
     with contextlib.suppress(Unsupported):
         prices |= _priced(problem, True)
     # Tiles that differ only in their programs or lanes are too alike to list twice.
@@ -147,7 +165,7 @@ def _ranked(problem: Problem) -> list[Tile]:
         seen.update(traits(tile))
     if not any(tile.staged for tile in ranked):
         ranked += [tile for tile in left if tile.staged][:1]
-    return ranked + [frugal] * (frugal not in ranked)
+    return ranked + [tile for tile in frugal if tile not in ranked]
 
 
 class Depthwise:
@@ -161,7 +179,7 @@ class Depthwise:
     def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
         _check(problem)
         tile = Tile.parse(candidate_id)
-        inner = _inner_problem(problem, tile.staged)
+        inner = inner_problem(problem, tile.staged)
         needed = workspace(Tiling(inner, tile)) + (staging_bytes(problem, inner) if tile.staged else 0)
         attributes = ("deterministic", "direct") + ("batch_invariant",) * (problem.kind != "wgrad")
         return Candidate(candidate_id, needed, frozenset(attributes), any_alignment=True)
@@ -169,7 +187,7 @@ class Depthwise:
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
         tile = Tile.parse(candidate.id)
         runner = WeightGradient if problem.kind == "wgrad" else Convolve
-        inner = runner(_inner_problem(problem, tile.staged), tile)
+        inner = runner(inner_problem(problem, tile.staged), tile)
         return Staged(problem, inner) if tile.staged else inner
 
 

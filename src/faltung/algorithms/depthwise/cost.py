@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from faltung.algorithms.depthwise.tiling import Tiling
 from faltung.integers import ceil_div
 from faltung.problem import TensorSpec
 
-# All in clocks of one multiprocessor.
-ISSUE_RATE = 3.4  # warp instructions
-MEMORY_RATE = 12.0  # its share of the device's bytes
-STORE_RATE = 18.0  # its share of the bytes that the L2 cache takes, counted in whole sectors
-MEMORY_LATENCY = 900
-CACHE_LATENCY = 350
-LAUNCH = 3500
 REGISTERS = 65536
+
+
+class Rates(NamedTuple):
+    """In clocks of one multiprocessor of an H100, as `benchmarks/fit_costs.py` gives them."""
+
+    issue: float = 3.98  # warp instructions
+    memory: float = 12.6  # its share of the device's bytes
+    store: float = 15.7  # its share of the bytes that the L2 cache takes, counted in whole sectors
+    line: float = 1.6  # lines of the L1 cache
+    lone_instruction: float = 1.84  # clocks for one in a warp that is alone
+    memory_latency: float = 569.0
+    cache_latency: float = 355.0
+    launch: float = 2140.0
+    cluster_sum: float = 3700.0
+
+
+RATES = Rates()
 
 
 class _Thread(NamedTuple):
@@ -67,7 +78,7 @@ def _band(tiling: Tiling) -> tuple[float, int, float]:
     return rows, steps, products
 
 
-def _convolving_thread(tiling: Tiling) -> _Thread:
+def _convolving_thread(tiling: Tiling, rates: Rates) -> _Thread:
     tile, slide = tiling.tile, tiling.slide
     source, output = _rows(tiling)
     rows, steps, products = _band(tiling)
@@ -86,24 +97,28 @@ def _convolving_thread(tiling: Tiling) -> _Thread:
     instructions += weight_loads * weight_instructions + rows * (output.instructions + output.elements)
     cache_clocks = loads * source.cache_clocks + weight_loads * weight_lines + 2 * rows * output.cache_clocks
     if resident:
-        stalls = MEMORY_LATENCY + max(0, steps * MEMORY_LATENCY - instructions)
+        stalls = rates.memory_latency + max(0, steps * rates.memory_latency - instructions)
     else:
-        stalls = MEMORY_LATENCY + passes * steps * CACHE_LATENCY
+        stalls = rates.memory_latency + passes * steps * rates.cache_latency
     rows_held = slide.inputs * source.elements * (1 + resident / tile.channels)
     return _Thread(instructions, cache_clocks, stalls, 32 + window + weights + int(rows_held))
 
 
-def _summing_thread(tiling: Tiling) -> _Thread:
+def _summing_thread(tiling: Tiling, rates: Rates) -> _Thread:
     tile, slide = tiling.tile, tiling.slide
     source, output = _rows(tiling)
     _, steps, products = _band(tiling)
-    jobs = ceil_div(tiling.jobs, tiling.splits)
+    jobs = ceil_div(tiling.jobs, tile.cluster or tiling.splits)
     totals, window = slide.taps * tiling.width.taps * tile.channels, slide.window * output.elements
     loads = slide.inputs * source.instructions + slide.outputs * output.instructions
     band = 120 + products * (2 if tiling.overhangs else 1) + steps * (loads + window + 10)
     stages = (tile.threads // tile.lanes).bit_length() - 1
     cache_clocks = jobs * steps * (slide.inputs * source.cache_clocks + slide.outputs * output.cache_clocks)
-    stalls = jobs * (MEMORY_LATENCY + max(0, steps * MEMORY_LATENCY - band)) + 150 * stages * slide.taps
+    stalls = (
+        jobs * (rates.memory_latency + max(0, steps * rates.memory_latency - band))
+        + 150 * stages * slide.taps
+    )
+    stalls += rates.cluster_sum * slide.taps * bool(tile.cluster)
     rows_held = (
         slide.inputs * source.elements + (slide.inputs * source.elements + output.elements) // tile.channels
     )
@@ -112,34 +127,32 @@ def _summing_thread(tiling: Tiling) -> _Thread:
     )
 
 
-def clocks(tiling: Tiling) -> float:
+def clocks(tiling: Tiling, copied: Sequence[TensorSpec] = (), rates: Rates = RATES) -> float:
+    """`copied` are the tensors that go through channels-last copies."""
     problem, tile = tiling.problem, tiling.tile
     multiprocessors = problem.device.multiprocessors
     traffic = problem.x.nbytes + problem.y.nbytes
     if problem.kind == "wgrad":
-        thread = _summing_thread(tiling)
+        thread = _summing_thread(tiling, rates)
         launches, stored = 1 + (tiling.splits > 1), 0
         traffic += 8 * tiling.splits * problem.w.numel
     else:
-        thread = _convolving_thread(tiling)
+        thread = _convolving_thread(tiling, rates)
         launches = 1 + tile.packed
         # Where a strip lies along memory, each of its stores writes a part of the same sectors.
         stored = tiling.output.nbytes * (1 if tiling.channels_inner else _rows(tiling)[1].moves)
-    programs = ceil_div(tiling.programs, multiprocessors)
+    programs = ceil_div(tiling.programs * (tile.cluster or 1), multiprocessors)
     resident = max(
         1, min(REGISTERS // (min(thread.registers + 7, 255) // 8 * 8 * tile.threads), 64 // tile.warps, 32)
     )
-    alone = 1.5 * thread.instructions + thread.stalls
+    alone = rates.lone_instruction * thread.instructions + thread.stalls
     bounds = (
-        programs * tile.warps * thread.instructions / ISSUE_RATE,
-        programs * tile.warps * thread.cache_clocks,
+        programs * tile.warps * thread.instructions / rates.issue,
+        programs * tile.warps * thread.cache_clocks / rates.line,
         ceil_div(programs, resident) * alone,
-        max(traffic / MEMORY_RATE, stored / STORE_RATE) / multiprocessors,
+        max(traffic / rates.memory, stored / rates.store) / multiprocessors,
     )
     spills = 1 + max(0, thread.registers - 230) / 25
+    copies = sum(2 * spec.nbytes / multiprocessors / rates.memory + 2 * rates.launch for spec in copied)
     # Limits that are close to each other overlap only in part.
-    return spills * sum(bound**3 for bound in bounds) ** (1 / 3) + launches * LAUNCH
-
-
-def copy_clocks(nbytes: int, multiprocessors: int) -> float:
-    return 2 * nbytes / multiprocessors / MEMORY_RATE + 2 * LAUNCH
+    return spills * sum(bound**3 for bound in bounds) ** (1 / 3) + launches * rates.launch + copies

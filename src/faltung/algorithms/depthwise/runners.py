@@ -22,7 +22,7 @@ from faltung.algorithms.depthwise.tiling import (
 from faltung.algorithms.shared.bias_gradient import BiasGradient, bias_gradient_workspace
 from faltung.algorithms.shared.epilogue import epilogue_argument, epilogue_values
 from faltung.devices import allocator
-from faltung.integers import ceil_div
+from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import Const, Pointer, Scalar, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch
 from faltung.problem import Problem, TensorSpec
@@ -206,19 +206,17 @@ class WeightGradient(Runner):
             "strip_divisor": divisor(tiling.strips),
             "block_divisor": divisor(tiling.channel_blocks),
             "jobs": tiling.jobs,
-            "splits": splits,
+            "splits": tile.cluster or splits,
             "kernel_rows": tiling.slide.taps,
             "GUARDED": tiling.overhangs,
+            "CLUSTER": tile.cluster,
             "LANES": tile.lanes,
         }
-        self._launch = Launch(
-            depthwise_wgrad,
-            (tiling.programs,),
-            problem.device,
-            arguments,
-            num_warps=tile.warps,
-            num_stages=1,
-        )
+        grid, options = (tiling.programs, tile.cluster or 1), {"num_warps": tile.warps, "num_stages": 1}
+        if tile.cluster:
+            sums = tile.lanes * power_of_two_from(tiling.width.taps * tile.channels)
+            options |= {"cluster": tile.cluster, "mailbox": 4 * sums}
+        self._launch = Launch(depthwise_wgrad, grid, problem.device, arguments, **options)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         results: tuple[Any, ...] = (result, extras.bias_grad) if self._fuses_bias else (result,)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from faltung.algorithms.base import Unsupported
 from faltung.integers import ceil_div
+from faltung.launch.limits import cluster_sizes
 from faltung.problem import Ints, Problem, TensorSpec
 
 if TYPE_CHECKING:
@@ -20,7 +21,9 @@ WIDEST_WORD = 8  # bytes
 MOST_PRODUCTS = 2048  # unrolled in one step; more would take too long to compile
 MOST_TOTALS = 256
 
-_ID = re.compile(r"depthwise:c(\d+)-s(\d+)-r(\d+)-b(\d+)-w(\d+)(?:-l(\d+)-p(\d+))?(-packed)?(-staged)?")
+_ID = re.compile(
+    r"depthwise:c(\d+)-s(\d+)-r(\d+)-b(\d+)-w(\d+)(?:-l(\d+)-p(\d+))?(-packed)?(-staged)?(?:-cluster(\d+))?"
+)
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,18 @@ class Tile:
     programs: int = 0  # wgrad: the most for each multiprocessor; with 0 there are no partial sums
     packed: bool = False  # weights are first copied so that channels are adjacent
     staged: bool = False  # it runs on channels-last copies
+    cluster: int = 0  # wgrad, in place of `programs`: this many share each sum, with no workspace
 
     @property
     def id(self) -> str:
         name = f"depthwise:c{self.channels}-s{self.strip}-r{self.rows}-b{self.band}-w{self.warps}"
         name += f"-l{self.lanes}-p{self.programs}" if self.lanes else ""
-        return name + "-packed" * self.packed + "-staged" * self.staged
+        return (
+            name
+            + "-packed" * self.packed
+            + "-staged" * self.staged
+            + f"-cluster{self.cluster}" * bool(self.cluster)
+        )
 
     @property
     def threads(self) -> int:
@@ -49,9 +58,20 @@ class Tile:
     @functools.lru_cache(maxsize=1024)
     def parse(cls, candidate_id: str) -> Tile:
         if match := _ID.fullmatch(candidate_id):
-            *numbers, packed, staged = match.groups("")
+            *numbers, packed, staged, cluster = match.groups("")
             channels, strip, rows, band, warps, lanes, programs = (int(number or 0) for number in numbers)
-            tile = cls(channels, strip, rows, band, warps, lanes, programs, bool(packed), bool(staged))
+            tile = cls(
+                channels,
+                strip,
+                rows,
+                band,
+                warps,
+                lanes,
+                programs,
+                bool(packed),
+                bool(staged),
+                int(cluster or 0),
+            )
             sized = channels in (1, 2, 4) and warps in (1, 2, 4, 8, 16) and 0 < band < 2**30
             unrolled = 0 < strip <= MOST_TOTALS and rows <= MOST_TOTALS
             if sized and unrolled and tile.threads % (lanes or 1) == 0 and tile.id == candidate_id:
@@ -96,6 +116,12 @@ class Tiling:
         tile, wgrad = self.tile, self.problem.kind == "wgrad"
         if wgrad != bool(tile.lanes) or (wgrad and tile.packed):
             raise Unsupported(f"{tile.id} is for another pass")
+        if tile.cluster and (
+            tile.programs or not wgrad or tile.cluster not in cluster_sizes(self.problem.device)
+        ):
+            raise Unsupported(f"{tile.id} needs a weight gradient, clusters of that size, and no other split")
+        if tile.cluster and (tile.warps == 1 or tile.lanes > 32):  # it would have no shared memory
+            raise Unsupported(f"{tile.id} needs several warps on each sum")
         if self.output.shape[1] % tile.channels or (tile.channels > 1 and self.problem.group_filters > 1):
             raise Unsupported(
                 f"{tile.id} needs one filter a channel, and a multiple of {tile.channels} channels"
@@ -131,7 +157,7 @@ class Tiling:
 
     @property
     def splits(self) -> int:
-        """wgrad: how many programs sum each weight."""
+        """wgrad: how many partial sums each weight has in the workspace."""
         room = self.tile.programs * self.problem.device.multiprocessors // (self.channel_blocks * self.passes)
         return ceil_div(self.jobs, ceil_div(self.jobs, max(room, 1)))
 

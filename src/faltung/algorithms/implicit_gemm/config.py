@@ -12,7 +12,7 @@ NAME = "implicit_gemm"
 _ID = re.compile(
     NAME + r":(?P<rows>\d+)x(?P<columns>\d+)x(?P<depth>\d+)-w(?P<warps>\d+)-s(?P<stages>\d+)"
     r"(-band(?P<band>\d+))?(-pack(?P<pack>\d+))?(-split(?P<split>\d+))?"
-    r"(-resident(?P<resident>\d+))?(-copy\.(?P<copies>x?w?y?))?"
+    r"(-cluster(?P<cluster>2|4|8|16))?(-resident(?P<resident>\d+))?(-copy\.(?P<copies>x?w?y?))?"
 )
 
 
@@ -28,14 +28,15 @@ class Config:
     split: int = 0  # wgrad splits its sum until about this many programs run; 0 needs no workspace
     resident: int = 0  # about this many programs keep their weights in shared memory; 0 for one a tile
     copies: str = ""  # the tensors that the kernel sees as copies, in the layout that suits it
+    cluster: int = 0  # in place of `split`: this many programs share a tile's sum, with no workspace
 
     @functools.cached_property
     def id(self) -> str:
         parts = [f"{NAME}:{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}"]
         parts += [f"band{self.band}"] * (self.band > 1) + [f"pack{self.pack}"] * (self.pack > 1)
-        parts += [f"split{self.split}"] * (self.split > 0) + [f"resident{self.resident}"] * (
-            self.resident > 0
-        )
+        parts += [
+            f"{name}{count}" for name in ("split", "cluster", "resident") if (count := getattr(self, name))
+        ]
         parts += [f"copy.{self.copies}"] * bool(self.copies)
         return "-".join(parts)
 

@@ -125,7 +125,7 @@ class Tiling:
 def check(problem: Problem, config: Config) -> None:
     if config.band > 1 or config.resident:
         problem = collapsed(problem)
-    if config.split or config.columns % config.band:
+    if config.split or config.cluster or config.columns % config.band:
         raise Unsupported("only the weight gradient has splits, or bands that don't divide the tile")
     if config.band > 1 and not can_band(walks_of(problem)[-1]):
         raise Unsupported("neighbouring outputs share no inputs, so there is no band")

@@ -17,30 +17,32 @@ from faltung.problem import ROLES, Problem, TensorSpec
 
 
 class Rates(NamedTuple):
-    """Nanoseconds for one unit of each kind of work on one multiprocessor, fitted to an H100."""
+    """Nanoseconds for a unit of work on one multiprocessor of an H100, from `benchmarks/fit_costs.py`."""
 
-    multiply: float = 0.642  # a cycle at the tensor cores' peak
-    shared: float = 0.29  # 128 bytes of shared memory
-    cache: float = 0.00701  # a byte from the L2 cache
-    memory: float = 0.0505  # a byte of device memory
-    load: float = 6.19  # a warp's load
-    plain_load: float = 9.23  # one too narrow to be copied in the background
-    turn: float = 7.18  # 32 elements of an operand whose depth isn't innermost, unless they have 16 bits
-    rounding: float = 0.8  # 32 elements rounded to TF32 in registers; from its instructions, not fitted
-    store: float = 6.75
-    step: float = 5.2  # a warp's bookkeeping in the loop
-    locate: float = 4.3  # a warp's work to find a row on one axis
-    bias: float = 0.734  # a warp's addition to the bias gradient
-    own_load: float = 1.99  # a load, and a store, as the program's own delay
-    own_store: float = 26.2
-    step_delay: float = 23.2
-    piped_delay: float = 668.0
-    plain_delay: float = 193.0
-    tile_delay: float = 113.0
-    program_delay: float = 1210.0
-    copy: float = 0.0526  # a byte that a layout copy moves
-    partial: float = 0.144  # a byte of partial sums
-    launch: float = 1970.0
+    multiply: float = 0.598  # a cycle at the tensor cores' peak
+    shared: float = 0.28  # 128 bytes of shared memory
+    cache: float = 0.00888  # a byte from the L2 cache
+    memory: float = 0.0444  # a byte of device memory
+    load: float = 5.02  # a warp's load
+    plain_load: float = 0.521  # one too narrow to be copied in the background
+    turn: float = 4.55  # 32 elements of an operand whose depth isn't innermost, unless they have 16 bits
+    rounding: float = 1.02  # 32 elements rounded to TF32 in registers
+    store: float = 4.11
+    step: float = 9.34  # a warp's bookkeeping in the loop
+    locate: float = 2.67  # a warp's work to find a row on one axis
+    bias: float = 0.628  # a warp's addition to the bias gradient
+    own_load: float = 1.28  # a load, and a store, as the program's own delay
+    own_store: float = 8.62
+    step_delay: float = 23.7
+    piped_delay: float = 652.0
+    plain_delay: float = 108.0
+    tile_delay: float = 883.0
+    program_delay: float = 1450.0
+    copy: float = 0.0527  # a byte that a layout copy moves
+    partial: float = 0.171  # a byte of partial sums
+    launch: float = 2100.0
+    cluster_delay: float = 14500.0
+    cluster_read: float = 16.5  # a thread's read of another program's sum
 
 
 RATES = Rates()
@@ -106,7 +108,7 @@ def _wgrad_work(problem: Problem, config: Config) -> Work:
     tiling = wgrad.Tiling(problem, config)
     pointwise = problem.kernel[-1] == problem.stride[-1] == 1
     return Work(
-        programs=tiling.tiles * tiling.splits,
+        programs=tiling.tiles * (config.cluster or tiling.splits),
         tiles=1,
         steps=tiling.boxes_per_split,
         left_vector=_vector(problem.x, tiling.channels, pointwise),
@@ -136,7 +138,8 @@ def shared_bytes(problem: Problem, config: Config, work: Work) -> int:
         return int(work.steps) * (config.stages * config.rows + config.columns) * row_bytes + result
     # Tensor cores take 32-bit operands only with the depth innermost, so some are copied once more.
     buffers = config.stages + (problem.dtype.itemsize == 4)
-    return max(buffers * (config.rows + config.columns) * row_bytes, min(result, 2**16))
+    mailbox = 4 * config.rows * config.columns * bool(config.cluster)
+    return max(buffers * (config.rows + config.columns) * row_bytes, min(result, 2**16)) + mailbox
 
 
 def registers(problem: Problem, config: Config, work: Work) -> float:
@@ -203,6 +206,9 @@ def microseconds(
         + rates.program_delay
     )
     alone += config.resident and work.steps * (rates.plain_delay + rates.cache * right * size)
+    if config.cluster:
+        reads = config.cluster * config.rows * config.columns / (32 * config.warps)
+        alone += rates.cluster_delay + rates.cluster_read * reads
 
     programs = ceil_div(work.programs, multiprocessors)
     limits = (

@@ -12,7 +12,7 @@ from faltung.algorithms.implicit_gemm import convolve, cost, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
 from faltung.integers import ceil_div, power_of_two_from
-from faltung.launch.limits import TENSOR_MEMORY_COLUMNS
+from faltung.launch.limits import TENSOR_MEMORY_COLUMNS, cluster_sizes
 from faltung.problem import ROLES, Problem
 
 LISTED = 12
@@ -104,6 +104,19 @@ def _wgrad_configs(problem: Problem, pack: int) -> Iterator[Config]:
                     yield replace(config, split=int(share * problem.device.multiprocessors))
 
 
+def _clustered_configs(problem: Problem, pack: int) -> Iterator[Config]:
+    """Smaller tiles than a split would take, since a cluster has few programs."""
+    filters, total_rows = problem.group_filters * pack, problem.group_channels * pack * problem.taps
+    for rows, columns in itertools.product((16, 32, 64, 128), repeat=2):
+        if rows > max(16, power_of_two_from(total_rows)) or columns > max(16, power_of_two_from(filters)):
+            continue
+        depth = (
+            8 * problem.x.vector_length * (4 if rows + columns <= 48 else 2 if rows + columns <= 128 else 1)
+        )
+        for cluster in cluster_sizes(problem.device):
+            yield Config(rows, columns, depth, _warps(rows, columns)[-1], 4, pack=pack, cluster=cluster)
+
+
 def _needs_no_workspace(problem: Problem) -> Config:
     """Small tiles: without splits, only they give the weight gradient more than a few programs."""
     if problem.kind == "wgrad":
@@ -125,7 +138,10 @@ def _guesses(problem: Problem) -> dict[Config, float]:
         staged = with_copies(problem, copies)
         copied, seen = copied_bytes(problem, staged), collapsed(staged)
         for pack in _packs(problem):
-            for config in (_wgrad_configs if problem.kind == "wgrad" else _convolve_configs)(seen, pack):
+            configs = (_wgrad_configs if problem.kind == "wgrad" else _convolve_configs)(seen, pack)
+            if problem.kind == "wgrad" and not copies:
+                configs = itertools.chain(configs, _clustered_configs(seen, pack))
+            for config in configs:
                 config = replace(config, copies=copies)
                 work = cost.work_of(seen, config)
                 fits = (
@@ -147,16 +163,28 @@ def ranked(problem: Problem) -> list[Config]:
     varied = {}
     for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
         kinds = (
-            (config.band, config.pack, config.copies, config.resident > 0),
-            (config.rows, config.columns, config.warps, config.band, config.pack, config.resident > 0),
+            (config.resident > 0, config.copies),
+            (config.band, config.pack, config.copies, config.resident > 0, config.cluster > 0),
+            (
+                config.rows,
+                config.columns,
+                config.warps,
+                config.band,
+                config.pack,
+                config.resident > 0,
+                config.cluster > 0,
+            ),
         )
         varied[config] = guesses[config] * SIMILAR_PENALTY ** sum(seen[kind] for kind in kinds)
         seen.update(kinds)
     order = sorted(varied, key=varied.__getitem__)
+    frugal = [
+        config
+        for config in order
+        if not (config.copies or config.split) and config.rows * config.columns <= 128 * 128
+    ]
     in_place = [config for config in order if not config.copies]
     few_splits = [config for config in in_place if config.split < problem.device.multiprocessors]
-    unsplit = [
-        config for config in in_place if not config.split and config.rows * config.columns <= 128 * 128
-    ]
-    listed = (*order[:LISTED], *in_place[:2], *few_splits[:2], *unsplit[:2], _needs_no_workspace(problem))
+    tighter = (*in_place[:2], *few_splits[:2], *frugal[: 4 if problem.kind == "wgrad" else 2])
+    listed = (*order[:LISTED], *sorted(tighter, key=varied.__getitem__), _needs_no_workspace(problem))
     return list(dict.fromkeys(listed))

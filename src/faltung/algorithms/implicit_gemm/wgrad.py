@@ -41,6 +41,7 @@ from faltung.launch.arguments import (
     vector_strides,
 )
 from faltung.launch.kernel import Launch
+from faltung.launch.limits import cluster_sizes
 from faltung.problem import Ints, Problem, TensorSpec
 
 
@@ -72,6 +73,8 @@ def can_shift(problem: Problem) -> bool:
 def check(problem: Problem, config: Config) -> None:
     if config.resident or "w" in config.copies:
         raise Unsupported("the weight gradient has no weights to copy or keep resident")
+    if config.cluster and (config.split or config.cluster not in cluster_sizes(problem.device)):
+        raise Unsupported("needs a GPU with clusters of that size, and no other split")
     if config.band > 1 and not can_shift(collapsed(problem)):
         raise Unsupported("a band needs several taps and a stride of 1 on the last axis")
 
@@ -102,8 +105,8 @@ class Tiling:
         self.packs = problem.groups // config.pack
         self.tiles = self.row_tiles * self.column_tiles * self.packs
         self.most_splits = max(1, config.split // self.tiles)
-        self.boxes_per_split = ceil_div(self.boxes, self.most_splits)
-        self.splits = ceil_div(self.boxes, self.boxes_per_split)
+        self.boxes_per_split = ceil_div(self.boxes, config.cluster or self.most_splits)
+        self.splits = 1 if config.cluster else ceil_div(self.boxes, self.boxes_per_split)
         self.split_floats = split_floats(problem)
         self.workspace = 4 * self.splits * self.split_floats if self.splits > 1 else 0
 
@@ -192,18 +195,20 @@ def _multiply(problem: Problem, config: Config, tiling: Tiling, result: TensorSp
         "WIDTH": tiling.width,
         "CHANNEL_RUN": channel_run,
         "PIXEL_RUN": tiling.pixel_run,
+        "X_IN_RUNS": x_in_runs and tiling.pixel_run > 1,
         "X_DEPTH_AXIS": int(positions_adjacent(x)),
         "Y_DEPTH_AXIS": int(positions_adjacent(y)),
         "CHAIN": chain if tiling.boxes_per_split > chain else 0,
+        "CLUSTER": config.cluster,
         "TF32": problem.tf32,
         "ROUNDS_X": problem.tf32 and "x" not in rounded,
         "ROUNDS_Y": problem.tf32 and "y" not in rounded,
         "WIDE": needs_wide_offsets(x, y, result, partial_sums),
     }
-    grid = (tiling.tiles * tiling.splits,)
-    return Launch(
-        weight_gradient, grid, problem.device, arguments, num_warps=config.warps, num_stages=config.stages
-    )
+    grid, options = (tiling.tiles * tiling.splits, config.cluster or 1), {"num_stages": config.stages}
+    if config.cluster:
+        options |= {"cluster": config.cluster, "mailbox": 4 * config.rows * config.columns}
+    return Launch(weight_gradient, grid, problem.device, arguments, num_warps=config.warps, **options)
 
 
 class WeightGradient(Runner):

@@ -21,20 +21,27 @@ _LONGEST_STRIDE = 4  # the copy engine spans 256 positions
 _LONGEST_AXIS = 2**28
 
 
-def _require_support(problem: Problem) -> None:
+def require_tma(problem: Problem) -> None:
+    """What any kernel that reads through TMA needs."""
     if reason := triton_unavailable(problem.device):
         raise Unsupported(reason)
     if problem.device.capability[0] != 9:
         raise Unsupported("needs a GPU of compute capability 9.0")
-    if problem.dtype not in HALVES and (problem.kind == "wgrad" or not problem.tf32):
-        raise Unsupported("takes float16 and bfloat16, and TF32 in all but the weight gradient")
-    if max(problem.stride) > (1 if problem.kind == "dgrad" else _LONGEST_STRIDE):
-        raise Unsupported(f"takes strides up to {_LONGEST_STRIDE}, and in the input gradient only 1")
+    if problem.dtype not in HALVES and not problem.tf32:
+        raise Unsupported("takes float16, bfloat16 and TF32")
     if max(*problem.x.shape, *problem.y.shape) >= _LONGEST_AXIS or needs_wide_offsets(problem.w):
         raise Unsupported("an axis or the weights are too long to count in 32 bits")
 
 
-def _kernel_problem(problem: Problem) -> Problem:
+def _require_support(problem: Problem) -> None:
+    require_tma(problem)
+    if max(problem.stride) > (1 if problem.kind == "dgrad" else _LONGEST_STRIDE):
+        raise Unsupported(f"takes strides up to {_LONGEST_STRIDE}, and in the input gradient only 1")
+    if problem.tf32 and problem.kind == "wgrad":
+        raise Unsupported("takes only float16 and bfloat16 in the weight gradient")
+
+
+def kernel_problem(problem: Problem) -> Problem:
     """What the kernel itself computes, on copies of what it can't read well. `Staged` does the rest."""
     is_folded, vector = folds(problem), problem.first.vector_length
     read = set(ROLES[problem.kind][:2]) - {"w", "x" * is_folded}
@@ -65,7 +72,7 @@ class Sliding:
 
     def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
         _require_support(problem)
-        inner = _kernel_problem(problem)
+        inner = kernel_problem(problem)
         configs = tiles.ranked(collapsed(inner))
         if not configs:
             raise Unsupported("its weights or running sums don't fit on a multiprocessor")
@@ -75,10 +82,10 @@ class Sliding:
     def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
         _require_support(problem)
         config = Config.parse(candidate_id)
-        return _describe(problem, _kernel_problem(problem), config)
+        return _describe(problem, kernel_problem(problem), config)
 
     def build(self, problem: Problem, candidate: Candidate) -> Runner:
-        config, inner = Config.parse(candidate.id), _kernel_problem(problem)
+        config, inner = Config.parse(candidate.id), kernel_problem(problem)
         runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
         return runner if inner is problem or inner == problem else Staged(problem, runner)
 

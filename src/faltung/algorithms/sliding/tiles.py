@@ -6,6 +6,7 @@ import collections
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from faltung.algorithms.sliding import convolve, wgrad
 from faltung.algorithms.sliding.config import Config
@@ -17,18 +18,29 @@ _SPARE_REGISTERS = {2: 184, 3: 120}  # a thread's, for sums and left operands, b
 _MOST_LOADS = 36  # the forward kernel unrolls them
 _BARRIER_BYTES = 2048
 _SIMILAR_PENALTY = 1.1  # on a guess, for each better one of its kind, so that a short list is varied
-
-# Bytes that one multiprocessor of an H100 moves in a cycle. A loaded row costs at least its shortest.
-_SHARED_RATE, _CACHE_RATE, _MEMORY_RATE, _SHORTEST_ROW = 128, 33, 13, 64
-# Cycles.
-_STEP_DELAY, _STAGE_DELAY, _FETCH_DELAY = 300, 200, 1200
+_SHORTEST_ROW = 64  # bytes that a loaded row costs at least
 
 
-def tiling_of(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tiling:
+class Rates(NamedTuple):
+    """Of one multiprocessor of an H100, as `benchmarks/fit_costs.py` gives them."""
+
+    shared: float = 136.0  # bytes a cycle, like the next two
+    cache: float = 39.0
+    memory: float = 9.13
+    step_delay: float = 274.0  # cycles, like the next two
+    stage_delay: float = 182.0
+    fetch_delay: float = 579.0
+
+
+RATES = Rates()
+Tiling = convolve.Tiling | wgrad.Tiling
+
+
+def tiling_of(problem: Problem, config: Config) -> Tiling:
     return (wgrad if problem.kind == "wgrad" else convolve).Tiling(problem, config)
 
 
-def fitted(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tiling | str:
+def fitted(problem: Problem, config: Config) -> Tiling | str:
     """The tiling, or why there is none. Batch-invariant mode needs one answer for every real batch."""
     size, is_wgrad = problem.dtype.itemsize, problem.kind == "wgrad"
     if problem.groups % config.pack:
@@ -50,8 +62,8 @@ def fitted(problem: Problem, config: Config) -> convolve.Tiling | wgrad.Tiling |
     return tiling
 
 
-def cycles(problem: Problem, config: Config) -> float:
-    tiling, size = tiling_of(problem, config), problem.dtype.itemsize
+def cycles(problem: Problem, config: Config, tiling: Tiling, rates: Rates = RATES) -> float:
+    size = problem.dtype.itemsize
     loaded = tiling.loads * BOX * max(config.channels * size, _SHORTEST_ROW)
     teams, moved = config.teams, problem.x.nbytes + problem.y.nbytes
     if isinstance(tiling, wgrad.Tiling):
@@ -67,17 +79,17 @@ def cycles(problem: Problem, config: Config) -> float:
     multiply = team_bytes * tiling.window * config.columns / 4096
     step_limits = (
         teams * multiply,
-        teams * (multiply / 2 + 2 * team_bytes / _SHARED_RATE),
-        fetched / _CACHE_RATE,
-        multiply + _STEP_DELAY + stages * _STAGE_DELAY,
-        stages * _FETCH_DELAY / (config.stages - 1),
+        teams * (multiply / 2 + 2 * team_bytes / rates.shared),
+        fetched / rates.cache,
+        multiply + rates.step_delay + stages * rates.stage_delay,
+        stages * rates.fetch_delay / (config.stages - 1),
     )
     multiprocessors = problem.device.multiprocessors
     waves = ceil_div(tiling.programs, multiprocessors)
-    limits = (*(waves * steps * limit for limit in step_limits), moved / multiprocessors / _MEMORY_RATE)
+    limits = (*(waves * steps * limit for limit in step_limits), moved / multiprocessors / rates.memory)
     partial_sums = tiling.workspace if isinstance(tiling, wgrad.Tiling) else 0
     overlapped = sum(limit**6 for limit in limits) ** (1 / 6)  # never perfectly
-    return overlapped + 2 * partial_sums / multiprocessors / _MEMORY_RATE
+    return overlapped + 2 * partial_sums / multiprocessors / rates.memory
 
 
 def _configs(problem: Problem) -> Iterator[Config]:
@@ -96,7 +108,7 @@ def _configs(problem: Problem) -> Iterator[Config]:
 
 def ranked(problem: Problem) -> list[Config]:
     """The best guess first, and of equals the one with the fewest loads."""
-    guesses = {config: cycles(problem, config) for config in _configs(problem)}
+    guesses = {config: cycles(problem, config, tiling_of(problem, config)) for config in _configs(problem)}
     seen: collections.Counter[tuple[int, int]] = collections.Counter()
     for config in sorted(guesses, key=lambda config: (guesses[config], -config.channels, config.id)):
         guesses[config] *= _SIMILAR_PENALTY ** seen[config.columns, config.teams]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -80,17 +80,60 @@ class Reach(NamedTuple):
 _ONE_TAP = Reach(1, 0, 1, 1)
 
 
-def _reaches(problem: Problem) -> list[Reach]:
+def reaches_of(problem: Problem) -> list[Reach]:
     axes = zip(problem.kernel, problem.padding, problem.stride, problem.dilation, strict=True)
     is_dgrad = problem.kind == "dgrad"
     return [_ONE_TAP, *[Reach(k, p - (k - 1) * d if is_dgrad else -p, s, d) for k, p, s, d in axes]]
+
+
+class Boxes(Protocol):
+    """By axis, with the samples first."""
+
+    sizes: Ints
+    box: Ints
+    boxes: list[int]
+    reaches: list[Reach]
+
+
+def axis_arguments(
+    walk: Boxes, period: int, known: list[bool], position_run: int, tap_strides: Ints, dtype: torch.dtype
+) -> tuple[Any, ...]:
+    """The taps repeat after `period` loads. `known` says on which axes the box is compiled in."""
+    from faltung.kernels.sliding.walk import Axis
+
+    axes = []
+    for i, (reach, box) in enumerate(zip(walk.reaches, walk.box, strict=True)):
+        period //= reach.taps
+        axes.append(
+            Axis(
+                boxes=divisor(walk.boxes[i]),
+                box=Const(box) if known[i] else box,
+                box_bits=None if known[i] else box.bit_length() - 1,
+                taps=Const(reach.taps),
+                period=Const(period),
+                origin=reach.origin,
+                step=unit_or_any(reach.step),
+                dilation=reach.dilation,
+                size=multiple(walk.sizes[i], position_run if i == len(walk.box) - 1 else 1),
+                tap_stride=hinted(tap_strides[i - 1] if i else 0, dtype),
+            )
+        )
+    return tuple(axes)
+
+
+def channel_arguments(count: int, pack: int, weights: TensorSpec, axis: int) -> Any:
+    """For the `count` channels of a pack, which lie along this axis of the weights."""
+    from faltung.kernels.sliding.walk import Channels
+
+    stride, per_group = hinted(weights.live_strides[axis], weights.dtype), Const(count // pack)
+    return Channels(hinted(count, weights.dtype), stride, per_group if pack > 1 else None, None, None, None)
 
 
 class Walk:
     """Axis 0 is the samples. The boxes cover the target, which for the weight gradient is y."""
 
     def __init__(self, problem: Problem, config: Config) -> None:
-        self.source, self.reaches = problem.first, _reaches(problem)
+        self.source, self.reaches = problem.first, reaches_of(problem)
         self.folding = Folding(problem) if folds(problem) else None
         if self.folding:
             self.source, self.reaches[-1] = self.folding.view, _ONE_TAP
@@ -149,39 +192,19 @@ class Walk:
         """What both kernels take. `source_axis` is that of the source's channels in the weights."""
         from faltung.kernels.sliding import walk
 
-        dtype, period, axes = weights.dtype, self.loads, []
-        for i, reach in enumerate(self.reaches):
-            period //= reach.taps
-            box, is_known = self.box[i], self.stores_positions or i == self.slide
-            axes.append(
-                walk.Axis(
-                    boxes=divisor(self.boxes[i]),
-                    box=Const(box) if is_known else box,
-                    box_bits=None if is_known else box.bit_length() - 1,
-                    taps=Const(reach.taps),
-                    period=Const(period),
-                    origin=reach.origin,
-                    step=unit_or_any(reach.step),
-                    dilation=reach.dilation,
-                    size=multiple(self.sizes[i], self.position_run if i == len(self.box) - 1 else 1),
-                    tap_stride=hinted(tap_strides[i - 1] if i else 0, dtype),
-                )
+        known = [self.stores_positions or axis == self.slide for axis in range(len(self.box))]
+        source = channel_arguments(self.source_channels, self.pack, weights, source_axis)
+        if self.folding:
+            source = source._replace(
+                fold_pitch=Const(self.folding.pitch),
+                fold_channels=weights.shape[1],
+                fold_stride=tap_strides[-1],
             )
-
-        def side(count: int, axis: int, folding: Folding | None = None) -> Any:
-            per_group = Const(count // self.pack) if self.pack > 1 else None
-            fold = (Const(folding.pitch), weights.shape[1], tap_strides[-1]) if folding else (None,) * 3
-            stride = hinted(weights.live_strides[axis], dtype)
-            return walk.Channels(hinted(count, dtype), stride, per_group, *fold)
-
         live, pitches = (self.first_live, self.end_live), (self.source_pitch, self.target_pitch)
         return {
-            "axes": tuple(axes),
+            "axes": axis_arguments(self, self.loads, known, self.position_run, tap_strides, weights.dtype),
             "walk": walk.Walk(divisor(self.planes), self.steps, share, *live, *pitches),
-            "sides": (
-                side(self.source_channels, source_axis, self.folding),
-                side(self.target_channels, 1 - source_axis),
-            ),
+            "sides": (source, channel_arguments(self.target_channels, self.pack, weights, 1 - source_axis)),
             "column_tiles": divisor(self.column_tiles),
             "packs": divisor(self.packs),
         }

@@ -18,6 +18,7 @@ from faltung.kernels.depthwise.rows import (
     source_of,
     unpack,
 )
+from faltung.kernels.shared.clusters import cluster_sum
 from faltung.kernels.shared.common import divide, inside, ordered_sum, program
 
 
@@ -78,7 +79,15 @@ def _power_of_two(count):
 
 @triton.jit
 def _write_sums(
-    pointer, totals, block, filters, filter_stride, tap_stride, CHANNELS: tl.constexpr, LANES: tl.constexpr
+    pointer,
+    totals,
+    block,
+    filters,
+    filter_stride,
+    tap_stride,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+    CLUSTER: tl.constexpr,
 ):
     """Sum a row of (tap, channel) totals over the threads that share channels, and store it."""
     COUNT: tl.constexpr = _power_of_two(len(totals))
@@ -87,11 +96,12 @@ def _write_sums(
     index = tl.arange(0, LANES * COUNT).to(block.dtype)
     element = index % COUNT
     filter_index = (block * LANES + index // COUNT) * CHANNELS + element % CHANNELS
-    tl.store(
-        pointer + (filter_index * filter_stride + element // CHANNELS * tap_stride),
-        sums.to(pointer.dtype.element_ty),
-        mask=(element < len(totals)) & (filter_index < filters),
-    )
+    mask = (element < len(totals)) & (filter_index < filters)
+    if CLUSTER:
+        sums, is_own = cluster_sum(sums, tl.arange(0, LANES * COUNT), CLUSTER)
+        mask &= is_own
+    offsets = filter_index * filter_stride + element // CHANNELS * tap_stride
+    tl.store(pointer + offsets, sums.to(pointer.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -120,6 +130,7 @@ def depthwise_wgrad(
     WALK: tl.constexpr,
     SHARING: tl.constexpr,  # filters that read one source channel
     GUARDED: tl.constexpr,  # strips overhang the gradient's rows
+    CLUSTER: tl.constexpr,  # programs that join their splits themselves; 0 for none
     LANES: tl.constexpr,
     THREADS: tl.constexpr,
     WIDE: tl.constexpr,
@@ -142,7 +153,7 @@ def depthwise_wgrad(
     zero = tl.zeros((THREADS,), tl.float32)
     totals = filled_rows(zero, SLIDE.taps, len(WALK.column_terms.counts))
     bias_totals = filled_rows(zero, 1, WALK.channels)[0]
-    job = split
+    job = split + tl.program_id(1) if CLUSTER else split
     while job < jobs:
         rest, band_index = divide(job, band_divisors[0])
         rest, plane = divide(rest, band_divisors[1])
@@ -202,14 +213,22 @@ def depthwise_wgrad(
     while tap_row < last_row:
         line = result + tap_row * result_strides[2]
         _write_sums(
-            line, totals[0], block, filters, result_strides[0], result_strides[3], WALK.channels, LANES
+            line,
+            totals[0],
+            block,
+            filters,
+            result_strides[0],
+            result_strides[3],
+            WALK.channels,
+            LANES,
+            CLUSTER,
         )
         totals = shifted(totals, (totals[0],), 1, SLIDE.taps)
         tap_row += 1
     if bias_result is not None:
         if kernel_part == 0:
             bias_result += split * split_stride + bias_origin
-            _write_sums(bias_result, bias_totals, block, filters, 1, 0, WALK.channels, LANES)
+            _write_sums(bias_result, bias_totals, block, filters, 1, 0, WALK.channels, LANES, CLUSTER)
 
 
 @triton.jit

@@ -29,6 +29,7 @@ from faltung.kernels.shared.common import (
     divide_runs,
     dot,
     offset_of,
+    tile_at,
     widen,
 )
 from faltung.kernels.shared.epilogue import finish
@@ -237,7 +238,8 @@ def _depth_tile(step, runs, taps_of, channels, axes, layout, form):
 def _load_source(rows, depth, zero_point, layout, form):
     AXIS: tl.constexpr = 1 - form.source_row_axis
     mask = in_range(rows[1], along(depth[0], AXIS), layout.guards)
-    tile = tl.load(rows[0] + along(depth[1], AXIS), mask=mask, other=0 if zero_point is None else zero_point)
+    pointers = tile_at(rows[0], along(depth[1], AXIS), form.source_row_axis == 1 and form.source_run == 1)
+    tile = tl.load(pointers, mask=mask, other=0 if zero_point is None else zero_point)
     tile = _signed(tl.trans(tile) if AXIS == 0 else tile)
     return add_half_tf32_unit(tile) if form.rounds_source else tile
 
@@ -300,7 +302,8 @@ def _store(
     channel_mask = along(channel_mask, 1 - AXIS)
     mask = along(mask, AXIS) & channel_mask
     result = finish(total, epilogue, coordinates, channel_mask, mask, target.dtype.element_ty)
-    tl.store(target + offset_of(coordinates, strides), result, mask=mask)
+    pointers = tile_at(target, offset_of(coordinates, strides), AXIS == 1 and form.target_run <= 1)
+    tl.store(pointers, result, mask=mask)
 
 
 @triton.jit

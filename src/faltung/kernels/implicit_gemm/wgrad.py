@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from faltung.kernels.implicit_gemm.fields import add_index, add_range, in_range, index_word, range_word
+from faltung.kernels.shared.clusters import cluster_sum
 from faltung.kernels.shared.common import (
     add_half_tf32_unit,
     along,
@@ -19,6 +20,7 @@ from faltung.kernels.shared.common import (
     dot,
     inside,
     ordered_sum,
+    tile_at,
     widen,
 )
 
@@ -65,6 +67,7 @@ def _multiply_boxes(
     COLUMNS: tl.constexpr,
     SHIFTS: tl.constexpr,
     PIXEL_RUN: tl.constexpr,
+    X_IN_RUNS: tl.constexpr,
     X_DEPTH_AXIS: tl.constexpr,
     Y_DEPTH_AXIS: tl.constexpr,
     BIAS: tl.constexpr,
@@ -101,8 +104,8 @@ def _multiply_boxes(
                 y_ranges = add_range(y_ranges, 0, end, axes[i].field)
         x_mask = in_range(along(x_ranges, 1 - X_DEPTH_AXIS), x_indices, guards)
         y_mask = in_range(along(y_ranges, 1 - Y_DEPTH_AXIS), y_indices, guards)
-        left = tl.load(x_tile + x_offset, mask=x_mask, other=0)
-        right = tl.load(y_tile + y_offset, mask=y_mask, other=0)
+        left = tl.load(tile_at(x_tile, x_offset, X_DEPTH_AXIS == 1 and not X_IN_RUNS), mask=x_mask, other=0)
+        right = tl.load(tile_at(y_tile, y_offset, Y_DEPTH_AXIS == 1 and PIXEL_RUN == 1), mask=y_mask, other=0)
         if BIAS:
             y_total += right.to(tl.float32)
         if X_DEPTH_AXIS == 0:
@@ -145,9 +148,11 @@ def weight_gradient(
     WIDTH: tl.constexpr,  # columns for each shift
     CHANNEL_RUN: tl.constexpr,  # this many neighbouring rows share a tap
     PIXEL_RUN: tl.constexpr,  # this many neighbours in the depth are neighbours on the last axis
+    X_IN_RUNS: tl.constexpr,  # and in x
     X_DEPTH_AXIS: tl.constexpr,  # 1 where positions, rather than channels, are adjacent in memory
     Y_DEPTH_AXIS: tl.constexpr,
     CHAIN: tl.constexpr,  # boxes after which the sum restarts; 0 for never
+    CLUSTER: tl.constexpr,  # programs that join their splits themselves; 0 for none
     TF32: tl.constexpr,
     ROUNDS_X: tl.constexpr,
     ROUNDS_Y: tl.constexpr,
@@ -205,13 +210,13 @@ def weight_gradient(
     x_side = (x_tile, along(x_indices, X_DEPTH_AXIS), row_mask, reaches)
     y_side = (y_tile, along(y_indices, Y_DEPTH_AXIS), column_mask, shift)
 
-    first_box = split * boxes_per_split
+    first_box = (tl.program_id(1) if CLUSTER else split) * boxes_per_split
     end_box = tl.minimum(first_box + boxes_per_split, boxes)
     BIAS: tl.constexpr = bias_result is not None
     if CHAIN == 0:
         total, y_total = _multiply_boxes(
             first_box, end_box, x_side, y_side, axes, guards,
-            AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
+            AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_IN_RUNS, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
             TF32, ROUNDS_X, ROUNDS_Y, WIDE,
         )  # fmt: skip
     else:
@@ -220,7 +225,7 @@ def weight_gradient(
         for link in range(first_box, end_box, CHAIN):
             part, y_part = _multiply_boxes(
                 link, tl.minimum(link + CHAIN, end_box), x_side, y_side, axes, guards,
-                AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
+                AXES, ROWS, COLUMNS, SHIFTS, PIXEL_RUN, X_IN_RUNS, X_DEPTH_AXIS, Y_DEPTH_AXIS, BIAS,
                 TF32, ROUNDS_X, ROUNDS_Y, WIDE,
             )  # fmt: skip
             total += part
@@ -240,6 +245,9 @@ def weight_gradient(
     if SHIFTS > 1:
         result_columns += widen(column_tap, WIDE) * axes[AXES - 1].tap_stride
         mask &= column_tap[:, None] + taps[AXES - 1][None, :] < axes[AXES - 1].kernel
+    if CLUSTER:
+        total, is_own = cluster_sum(total, column[None, :] * ROWS + tl.arange(0, ROWS)[:, None], CLUSTER)
+        mask &= tl.trans(is_own)
     tl.store(result + (result_columns[:, None] + result_rows[None, :]), tl.trans(total), mask=mask)
     if BIAS:
         if row_tile == 0:
@@ -247,6 +255,9 @@ def weight_gradient(
                 sums = ordered_sum(tl.trans(y_total))
             else:
                 sums = ordered_sum(y_total)
+            if CLUSTER:
+                sums, has_sum = cluster_sum(sums, column, CLUSTER)
+                column_mask &= has_sum
             tl.store(
                 bias_result + bias_origin + split_offset + filter, sums, mask=column_mask & (column_tap == 0)
             )

@@ -49,6 +49,19 @@ def offset_of(coordinates, strides):
 
 
 @triton.jit
+def tile_at(base, offsets, SCATTERED: tl.constexpr):
+    """A tile's pointers. `SCATTERED`: its last axis is the nearest in memory, but has no vectors.
+
+    Triton 3.6 would then send neighbouring threads along the first. With no alignment claimed, the hint that
+    stops it widens no access.
+    """
+    pointers = base + offsets
+    if SCATTERED:
+        pointers = tl.max_contiguous(tl.multiple_of(pointers, (1, 1)), (1, 2))
+    return pointers
+
+
+@triton.jit
 def cut_to_tf32(values):
     """What tensor cores read of a float32."""
     return (values.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from faltung.kernels.shared.common import add_half_tf32_unit, cut_to_tf32, divide, offset_of, program
+from faltung.kernels.shared.common import (
+    add_half_tf32_unit,
+    cut_to_tf32,
+    divide,
+    offset_of,
+    program,
+    tile_at,
+)
 from faltung.kernels.shared.epilogue import finish
 
 
@@ -27,12 +34,8 @@ def coordinates_of(row, channel, inner_sizes, AXES: tl.constexpr, RUN: tl.conste
 
 @triton.jit
 def tile_pointers(base, coordinates, strides, SCATTERED: tl.constexpr):
-    """Pointers to a (channels, rows) tile. `SCATTERED`: the compiler can see no contiguous axis."""
-    pointers = base + offset_of(coordinates, strides)
-    if SCATTERED:
-        # Sends neighbouring threads along the rows. With no alignment claimed, no access is widened.
-        pointers = tl.max_contiguous(tl.multiple_of(pointers, (1, 1)), (1, 2))
-    return pointers
+    """Pointers to a (channels, rows) tile."""
+    return tile_at(base, offset_of(coordinates, strides), SCATTERED)
 
 
 @triton.jit

@@ -16,20 +16,20 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from faltung.kernels.shared.common import add_half_tf32_unit, divide, offset_of, widen
 from faltung.kernels.shared.epilogue import finish
-from faltung.kernels.sliding.walk import (
+from faltung.kernels.shared.hopper import (
     BOX,
     advance,
     barriers,
+    channel_of,
+    channel_runs_layout,
+    in_channel_order,
     left_layout,
-    leg_at,
-    locate_tap,
-    locate_weights,
     release,
-    share_of,
-    source_corner,
     sum_layout,
     tile_layout,
+    turned_layout,
 )
+from faltung.kernels.sliding.walk import leg_at, locate_tap, locate_weights, share_of, source_corner
 
 
 class Form(NamedTuple):
@@ -63,35 +63,14 @@ def _weight_layout(columns, depth, depth_adjacent, dtype):
 
 @gluon.constexpr_function
 def _target_layout(columns, run, positions_adjacent):
-    """With channels adjacent, it is how the sums already lie once their columns are in order."""
-    if positions_adjacent:
-        return gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    within = [[0, bit] for bit in (1, 2, 4) if bit < run]
-    beyond = [[0, bit] for bit in (16, 32) if 4 * run <= bit < columns]
-    lanes = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(
-        within + beyond + [[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, columns]
-    )
-
-
-@gluon.jit
-def _channel_of(column, RUN: gl.constexpr):
-    """Tensor cores deal the columns to four threads in pairs. This order gives each thread a whole run."""
-    return column // (4 * RUN) * (4 * RUN) + column // 2 % 4 * RUN + column // 8 % (RUN // 2) * 2 + column % 2
-
-
-@gluon.jit
-def _in_channel_order(sums, form):
-    sums = gl.reshape(sums, [BOX, form.columns // (4 * form.run), form.run // 2, 4, 2])
-    sums = gl.reshape(gl.permute(sums, [0, 1, 3, 2, 4]), [BOX, form.columns])
-    return gl.convert_layout(sums, _target_layout(form.columns, form.run, form.positions_adjacent))
+    return turned_layout() if positions_adjacent else channel_runs_layout(columns, run)
 
 
 @gluon.jit
 def _load_weights(walker, weight, tiles, first_column, source_channels, target_channels, axes, form):
     LAYOUT: gl.constexpr = _weight_layout(form.columns, form.depth, form.depth_adjacent, tiles.dtype)
     column = (
-        first_column + _channel_of(gl.arange(0, form.columns, gl.SliceLayout(1, LAYOUT)), form.run)[:, None]
+        first_column + channel_of(gl.arange(0, form.columns, gl.SliceLayout(1, LAYOUT)), form.run)[:, None]
     )
     for load in range(walker, form.loads, form.walkers):
         row = load % form.chunks * form.depth + gl.arange(0, form.depth, gl.SliceLayout(0, LAYOUT))[None, :]
@@ -172,9 +151,8 @@ def _store(sums, corner, along, first_column, pack, target, strides, epilogue, c
         mask &= position < axes[i].size
         place = (widen(position, form.wide),) + place
     coordinates = (place[0], widen(pack * channels.size + channel, form.wide)) + place[1:]
-    result = finish(
-        _in_channel_order(sums, form), epilogue, coordinates, channel_mask, mask, target.dtype.element_ty
-    )
+    sums = gl.convert_layout(in_channel_order(sums, form.run), LAYOUT)
+    result = finish(sums, epilogue, coordinates, channel_mask, mask, target.dtype.element_ty)
     gl.store(target + offset_of(coordinates, strides), result, mask=mask)
 
 

@@ -1,6 +1,4 @@
-"""What the sliding kernels share: their walk, the ring of buffers, and the layouts of Hopper's tensor cores.
-
-The kernels are in Gluon, Triton's lower level, which leaves shared memory and barriers to the program.
+"""What the sliding kernels share: their walk.
 
 A box is 64 positions, spread over the samples and all axes but one. It slides along that axis, one plane a
 step. The steps of all boxes form one line, which is cut into equal shares. A share's part on a box is a leg.
@@ -11,14 +9,10 @@ that many positions thick, and takes a load for each. With a dilation, each rema
 
 from typing import Any, NamedTuple
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from faltung.kernels.shared.common import divide
-
-BOX = tl.constexpr(64)
 
 
 class Axis(NamedTuple):
@@ -113,41 +107,3 @@ def locate_weights(channel, filter, channels, filters):
         channel %= channels.fold_pitch
         exists &= channel < channels.fold_channels
     return offset + channel * channels.weight_stride, exists
-
-
-@gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr):
-    allocated = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(allocated.index(i), count=ARRIVALS)
-    return allocated
-
-
-@gluon.jit
-def advance(slot, lap, SLOTS: gl.constexpr):
-    """The next slot of a ring, and the parity of the laps so far, which is what its barriers count."""
-    wraps = slot == SLOTS - 1
-    return gl.where(wraps, 0, slot + 1), lap ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def release(barrier):
-    """One thread arrives for all, so all must be done first."""
-    tl.debug_barrier()
-    mbarrier.arrive(barrier)
-
-
-@gluon.constexpr_function
-def sum_layout(columns, dtype):
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
-
-
-@gluon.constexpr_function
-def left_layout(sums, dtype):
-    return gl.DotOperandLayout(0, sums, 32 // dtype.primitive_bitwidth)
-
-
-@gluon.constexpr_function
-def tile_layout(depth, dtype):
-    """A matrix in shared memory whose rows are `depth` long."""
-    return gl.NVMMASharedLayout(depth * dtype.primitive_bitwidth // 8, dtype.primitive_bitwidth)

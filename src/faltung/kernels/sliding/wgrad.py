@@ -13,20 +13,16 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from faltung.kernels.shared.common import divide, widen
-from faltung.kernels.sliding.walk import (
+from faltung.kernels.shared.hopper import (
     BOX,
     advance,
     barriers,
     left_layout,
-    leg_at,
-    locate_tap,
-    locate_weights,
     release,
-    share_of,
-    source_corner,
     sum_layout,
     tile_layout,
 )
+from faltung.kernels.sliding.walk import leg_at, locate_tap, locate_weights, share_of, source_corner
 
 
 class Form(NamedTuple):

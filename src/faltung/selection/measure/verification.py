@@ -39,7 +39,7 @@ _TOLERANCES = {
 }
 _TF32_TOLERANCES = (2.0**-7, 2.0**-4)
 _ROUNDED_TOLERANCE = 2.0**-12  # truncating one operand shrinks a sum by 1.4 times this
-_ROUNDING_ALGORITHMS = ("implicit_gemm", "sliding")
+_ROUNDING_ALGORITHMS = ("implicit_gemm", "sliding", "halo")
 _MOST_DRIFT = 2.0**-4
 _APPROXIMATE_FUNCTION = 2.0**-9  # hardware tanh, and GELU by way of it
 
