@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner, Unsupported
@@ -15,12 +13,11 @@ from faltung.algorithms.halo.walk import BARRIER_BYTES, UNIT, Patch, Walk, tenso
 from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
 from faltung.algorithms.shared.partial_sums import (
     LONGEST_SUM,
+    SplitSums,
     partial_weights,
     split_floats,
-    sum_splits_launch,
 )
 from faltung.algorithms.sliding.walk import is_mappable
-from faltung.devices import allocator
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Multiple, Pointer, compiled_in, divisor, hinted
 from faltung.launch.kernel import Launch
@@ -144,11 +141,9 @@ class WeightGradient(Runner):
         problem = collapsed(problem)
         tiling = Tiling(problem, config)
         self._multiply = _multiply(problem, config, tiling)
-        self._sum_splits = sum_splits_launch(problem, tiling.splits, tiling.most_splits)
-        self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+        self._sums = SplitSums(problem, tiling.splits, tiling.most_splits)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        partials = self._allocate_partials()
+        partials = self._sums.allocate()
         self._multiply(first, second, partials)
-        results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
-        self._sum_splits(partials, *results)
+        self._sums.add_up(partials, result, extras)

@@ -24,11 +24,10 @@ from faltung.algorithms.implicit_gemm.layout import (
 )
 from faltung.algorithms.shared.partial_sums import (
     LONGEST_SUM,
+    SplitSums,
     partial_weights,
     split_floats,
-    sum_splits_launch,
 )
-from faltung.devices import allocator
 from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.arguments import (
     Const,
@@ -223,16 +222,13 @@ class WeightGradient(Runner):
         self._multiply = _multiply(
             problem, config, tiling, partial if tiling.splits > 1 else problem.w, rounded
         )
-        self._sum_splits = (
-            sum_splits_launch(problem, tiling.splits, tiling.most_splits) if tiling.splits > 1 else None
-        )
-        self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+        self._sums = SplitSums(problem, tiling.splits, tiling.most_splits) if tiling.splits > 1 else None
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
         results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
-        if self._sum_splits is None:
+        if self._sums is None:
             self._multiply(first, second, *results)
         else:
-            partials = self._allocate_partials()
+            partials = self._sums.allocate()
             self._multiply(first, second, *[partials] * len(results))
-            self._sum_splits(partials, *results)
+            self._sums.add_up(partials, result, extras)

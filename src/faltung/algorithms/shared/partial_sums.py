@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-import torch
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from faltung.algorithms.base import Extras
+from faltung.devices import allocator
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Multiple, Pointer, divisor, needs_wide_offsets
 from faltung.launch.kernel import Launch, shared
@@ -22,11 +27,16 @@ def split_floats(problem: Problem) -> int:
     return round_up(problem.w.numel + problem.bias_grad * problem.y.shape[1], _BLOCK)
 
 
-def sum_splits_launch(problem: Problem, splits: int, most_splits: int) -> Launch:
-    """The tile suits `most_splits`, which the sizes don't change."""
-    return _sum_splits(
-        problem.w, problem.bias_grad, split_floats(problem), splits, most_splits, problem.device
-    )
+class SplitSums:
+    def __init__(self, problem: Problem, splits: int, most_splits: int) -> None:
+        """The tile that adds them up suits `most_splits`, which the sizes don't change."""
+        floats, self._has_bias = split_floats(problem), problem.bias_grad
+        self._launch = _sum_splits(problem.w, problem.bias_grad, floats, splits, most_splits, problem.device)
+        self.allocate = allocator((splits * floats,), (1,), torch.float32, problem.device)
+
+    def add_up(self, partials: Tensor, result: Tensor, extras: Extras) -> None:
+        results: tuple[Any, ...] = (result, extras.bias_grad) if self._has_bias else (result,)
+        self._launch(partials, *results)
 
 
 @shared

@@ -6,7 +6,7 @@ import functools
 import re
 from dataclasses import dataclass
 
-from faltung.algorithms.base import Unsupported
+from faltung.algorithms.shared.ids import parse_numbers
 
 NAME = "sliding"
 _ID = re.compile(
@@ -33,8 +33,4 @@ class Config:
     @classmethod
     @functools.lru_cache(maxsize=1024)
     def parse(cls, candidate_id: str) -> Config:
-        match = _ID.fullmatch(candidate_id)
-        config = match and cls(**{name: int(text) for name, text in match.groupdict().items() if text})
-        if not config or config.id != candidate_id:
-            raise Unsupported(f"{candidate_id!r} is not an id of {NAME}")
-        return config
+        return parse_numbers(cls, _ID, candidate_id)

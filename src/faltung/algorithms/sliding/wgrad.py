@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from faltung.algorithms.base import Extras, Runner
 from faltung.algorithms.implicit_gemm.layout import collapsed, weight_walk
 from faltung.algorithms.shared.partial_sums import (
     LONGEST_SUM,
+    SplitSums,
     partial_weights,
     split_floats,
-    sum_splits_launch,
 )
 from faltung.algorithms.sliding.config import Config
 from faltung.algorithms.sliding.folding import FoldedCopy, folds
 from faltung.algorithms.sliding.walk import BOX, Walk
-from faltung.devices import allocator
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Const, Multiple, Pointer, divisor, hinted
 from faltung.launch.kernel import Launch
@@ -89,11 +85,9 @@ class WeightGradient(Runner):
         tiling = Tiling(problem, config)
         self._fold = FoldedCopy(problem) if folds(problem) else None
         self._multiply = _multiply(problem, config, tiling)
-        self._sum_splits = sum_splits_launch(problem, tiling.splits, tiling.most_splits)
-        self._allocate_partials = allocator((tiling.workspace // 4,), (1,), torch.float32, problem.device)
+        self._sums = SplitSums(problem, tiling.splits, tiling.most_splits)
 
     def write(self, first: Tensor, second: Tensor, result: Tensor, extras: Extras) -> None:
-        x, partials = self._fold(first) if self._fold else first, self._allocate_partials()
+        x, partials = self._fold(first) if self._fold else first, self._sums.allocate()
         self._multiply(x, second, partials)
-        results: tuple[Any, ...] = (result, extras.bias_grad) if self.problem.bias_grad else (result,)
-        self._sum_splits(partials, *results)
+        self._sums.add_up(partials, result, extras)
