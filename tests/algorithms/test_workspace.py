@@ -8,8 +8,10 @@ import torch
 
 from faltung import algorithms
 from faltung.algorithms.base import Unsupported
+from faltung.launch.kernel import Launch
 from faltung.problem import PASSES
 from support.harness import random_call
+from support.hopper import HOPPER
 from support.memory import peak_bytes
 from support.problems import DEVICE, GPUS, make_problem
 from support.seeded import problem_with_post_ops, seeded_problem
@@ -85,6 +87,24 @@ def test_stated_need_covers_the_real_peak(name, kind):
             for candidate in itertools.islice(listed(name, problem, limit), 2 if name == "gemm" else 1):
                 assert_within_stated(problem, candidate)
                 measured += 1
+    assert measured
+
+
+@pytest.mark.host
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU measures the real kernels")
+@pytest.mark.parametrize("kind", PASSES)
+@pytest.mark.parametrize("name", ["implicit_gemm", "sliding", "halo"])
+def test_stated_need_covers_what_is_allocated_around_the_kernels(name, kind, monkeypatch):
+    monkeypatch.setattr(Launch, "__call__", lambda *_: None)
+    measured = 0
+    for layer, (layout, dtype) in itertools.product(
+        LAYERS.values(), [("first", torch.bfloat16), ("last", torch.float32), ("view", torch.float16)]
+    ):
+        fields = {"layout": layout, "dtype": dtype, "tf32": dtype == torch.float32, "device": HOPPER}
+        problem = make_problem(kind, **layer, **fields)
+        for candidate in itertools.islice(listed(name, problem, None), 1):
+            assert_within_stated(problem, candidate)
+            measured += 1
     assert measured
 
 
