@@ -51,7 +51,9 @@ def staging_bytes(problem: Problem, staged: Problem, partial_sums: bool = True) 
     operands = ((problem.first, staged.first), (problem.second, staged.second))
     # A copy's rows may be padded, so it can span more than its elements.
     copies = [copy for original, copy in operands if copy is not original and copy != original]
-    return sum([copy.span * copy.dtype.itemsize for copy in copies]) + finish_workspace(problem, partial_sums, staged)
+    return sum([copy.span * copy.dtype.itemsize for copy in copies]) + finish_workspace(
+        problem, partial_sums, staged
+    )
 
 
 class LayoutCopy:
