@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from faltung.algorithms.base import Candidate
+from faltung.algorithms.halo.config import LONGEST_STRIDE
 from faltung.algorithms.implicit_gemm.layout import collapsed
 from faltung.dtypes import HALVES
 from faltung.integers import round_up
@@ -148,7 +149,7 @@ def _may_gather(problem: Problem) -> bool:
     has_dtype = problem.tf32 or problem.dtype in HALVES
     if problem.device.capability[0] != 9 or not has_dtype or _positions(problem) < _FEW_POSITIONS:
         return False
-    if max(problem.stride) > 8 or problem.kernel[-1] * problem.dilation[-1] > _LONGEST_HALO:
+    if max(problem.stride) > LONGEST_STRIDE or problem.kernel[-1] * problem.dilation[-1] > _LONGEST_HALO:
         return False
     if problem.kind == "wgrad" and problem.tf32:
         return True

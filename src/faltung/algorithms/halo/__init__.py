@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.algorithms.base import Candidate, Unsupported
 from faltung.algorithms.halo import convolve, tiles, wgrad
-from faltung.algorithms.halo.config import NAME, Config
+from faltung.algorithms.halo.config import LONGEST_STRIDE, NAME, Config
 from faltung.algorithms.halo.walk import has_mappable_rows
 from faltung.algorithms.implicit_gemm.layout import collapsed, positions_adjacent
-from faltung.algorithms.shared.staging import Staged, staging_bytes
-from faltung.algorithms.sliding import require_tma
+from faltung.algorithms.shared.hopper import HopperAlgorithm, require_tma
+from faltung.algorithms.shared.staging import staging_bytes
 from faltung.algorithms.sliding.walk import is_mappable
 from faltung.integers import round_up
 from faltung.problem import ROLES, Problem, TensorSpec, changed, dense_strides
 
 LISTED = 8
-_LONGEST_STRIDE, _LONGEST_REACH = 8, 2**20
+_LONGEST_REACH = 2**20
 
 
 def _require_support(problem: Problem) -> None:
     require_tma(problem)
-    if max(problem.stride) > _LONGEST_STRIDE:
-        raise Unsupported(f"takes strides up to {_LONGEST_STRIDE}")
+    if max(problem.stride) > LONGEST_STRIDE:
+        raise Unsupported(f"takes strides up to {LONGEST_STRIDE}")
     if max(*problem.dilation, *map(abs, problem.padding)) > _LONGEST_REACH:
         raise Unsupported("its dilation or padding is too long to count in 32 bits")
     if problem.kind != "dgrad":
@@ -48,6 +46,7 @@ def _is_readable(spec: TensorSpec, needs_rows: bool) -> bool:
 
 def kernel_problem(problem: Problem) -> Problem:
     """What the kernel itself computes, on copies of what TMA can't read. `Staged` does the rest."""
+    _require_support(problem)
     # TMA rounds y to TF32, but a bias gradient sums it as it was given.
     inner = changed(problem, bias_grad=problem.bias_grad and not (problem.transposed or problem.tf32))
     first, second, _ = ROLES[problem.kind]
@@ -79,26 +78,13 @@ def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
     return Candidate(config.id, staging_bytes(problem, inner) + tiling.workspace, frozenset(attributes))
 
 
-class Halo:
-    name = NAME
-
-    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
-        _require_support(problem)
-        inner = kernel_problem(problem)
-        configs = tiles.ranked(collapsed(inner))
-        if not configs:
-            raise Unsupported("its patches or running sums don't fit on a multiprocessor")
-        for config in configs[:LISTED]:
-            yield _describe(problem, inner, config)
-
-    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
-        _require_support(problem)
-        return _describe(problem, kernel_problem(problem), Config.parse(candidate_id))
-
-    def build(self, problem: Problem, candidate: Candidate) -> Runner:
-        config, inner = Config.parse(candidate.id), kernel_problem(problem)
-        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
-        return runner if inner == problem else Staged(problem, runner)
+class Halo(HopperAlgorithm[Config]):
+    name, listed = NAME, LISTED
+    kernel_problem = staticmethod(kernel_problem)
+    ranked = staticmethod(tiles.ranked)
+    parse = staticmethod(Config.parse)
+    describe = staticmethod(_describe)
+    convolve, weight_gradient = convolve.Convolve, wgrad.WeightGradient
 
 
 ALGORITHM = Halo()

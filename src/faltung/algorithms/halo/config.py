@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from faltung.algorithms.shared.ids import parse_numbers
 
 NAME = "halo"
+LONGEST_STRIDE = 8
 _ID = re.compile(
     NAME + r":(?P<depth>8|16|32|64|128)x(?P<columns>16|32|64|128|256)-p(?P<patches>[1-9]\d?)"
     r"(-t(?P<teams>3))?(-pack(?P<pack>[1-9]\d*))?"

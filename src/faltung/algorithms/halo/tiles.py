@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Iterator
@@ -11,11 +10,12 @@ from typing import NamedTuple
 from faltung.algorithms.base import Unsupported
 from faltung.algorithms.halo import convolve, wgrad
 from faltung.algorithms.halo.config import Config
+from faltung.algorithms.shared.guesses import overlapped, varied
 from faltung.algorithms.sliding.walk import is_mappable
 from faltung.integers import ceil_div, power_of_two_from
 from faltung.problem import ALIGNMENT, Problem
 
-_SIMILAR_PENALTY = 1.1  # on a guess, for each better one of its kind, so that a short list is varied
+_SIMILAR_PENALTY = 1.1
 _GATHERED_BYTES = 2048  # for one slice
 _SECTOR = 32  # bytes that the L2 cache moves at once
 
@@ -51,10 +51,6 @@ def fitted(problem: Problem, config: Config) -> Tiling:
     return (wgrad if problem.kind == "wgrad" else convolve).Tiling(problem, config)
 
 
-def _overlapped(*limits: float) -> float:
-    return sum(limit**6 for limit in limits) ** (1 / 6)
-
-
 def cycles(problem: Problem, config: Config, tiling: Tiling, rates: Rates = RATES) -> float:
     multiprocessors, patch = problem.device.multiprocessors, tiling.patch
     if isinstance(tiling, wgrad.Tiling):
@@ -77,7 +73,7 @@ def cycles(problem: Problem, config: Config, tiling: Tiling, rates: Rates = RATE
     multiply, row = products * config.columns / 2, max(patch.position_stride, patch.channel_stride)
     rows = patches * patch.nbytes // row
     fetch = (tiling.stage_bytes + rows * (-row % _SECTOR)) / rates.cache
-    stage = _overlapped(
+    stage = overlapped(
         multiply + products * rates.product,
         alone + rates.stage_delay,
         (multiply * 64 + gathers * _GATHERED_BYTES + tiling.stage_bytes) / rates.shared,
@@ -85,7 +81,7 @@ def cycles(problem: Problem, config: Config, tiling: Tiling, rates: Rates = RATE
         rows * rates.row,
         (rates.fetch_delay + fetch) / (tiling.stages - 1),
     )
-    return _overlapped(
+    return overlapped(
         stages * stage + around, (problem.x.nbytes + problem.y.nbytes) / multiprocessors / rates.memory
     )
 
@@ -114,9 +110,10 @@ def ranked(problem: Problem) -> list[Config]:
     for config in _configs(problem):
         with contextlib.suppress(Unsupported):
             guesses[config] = cycles(problem, config, fitted(problem, config))
-    seen: collections.Counter[tuple[int, int]] = collections.Counter()
-    for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
-        kind = (config.columns, config.teams if problem.kind == "wgrad" else config.patches)
-        guesses[config] *= _SIMILAR_PENALTY ** seen[kind]
-        seen[kind] += 1
-    return sorted(guesses, key=guesses.__getitem__)
+    if not guesses:
+        raise Unsupported("its patches or running sums don't fit on a multiprocessor")
+    return varied(
+        sorted(guesses.items(), key=lambda pair: (pair[1], pair[0].id)),
+        lambda config: [(config.columns, config.teams if problem.kind == "wgrad" else config.patches)],
+        _SIMILAR_PENALTY,
+    )

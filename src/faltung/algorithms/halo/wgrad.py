@@ -17,7 +17,7 @@ from faltung.algorithms.shared.partial_sums import (
     partial_weights,
     split_floats,
 )
-from faltung.algorithms.sliding.walk import is_mappable
+from faltung.algorithms.sliding.walk import is_mappable, live_planes
 from faltung.integers import ceil_div, round_up
 from faltung.launch.arguments import Multiple, Pointer, compiled_in, divisor, hinted
 from faltung.launch.kernel import Launch
@@ -59,13 +59,9 @@ class Tiling(Walk):
         is_shifted = patch.lead % 2 or (patch.taps > 1 and patch.dilation % 2)
         has_whole_words = problem.tf32 or (patch.channels_first and patch.step == 1 and not is_shifted)
         self.gap = 0 if has_whole_words else patch.step * patch.position_stride
-        self.stage_bytes = self.tile_bytes + config.patches * patch.units * UNIT
+        self.stage_bytes = self._stage_bytes(patch, config)
 
-        # It walks through x's planes that aren't all padding, and past all of y's.
-        origin, last = self.reaches[self.slide].origin, self.planes + self.window - 1
-        self.first_plane = min(max(0, -origin // self.source_pitch), self.window - 1, self.planes - 1)
-        end_of_x = ceil_div(self.source.shape[1 + self.slide] - origin, self.source_pitch)
-        self.end_plane = max(min(end_of_x, last), self.planes)
+        self.first_plane, self.end_plane = live_planes(self, problem)
         boxes, planes = math.prod(self.boxes), self.end_plane - self.first_plane
         if boxes * planes >= 2**30:
             raise Unsupported("its steps are too many to count in 32 bits")
@@ -81,10 +77,12 @@ class Tiling(Walk):
         self.programs = weight_tiles * self.splits
         self.workspace = 4 * self.splits * split_floats(problem)
 
+    def _stage_bytes(self, patch: Patch, config: Config) -> int:
+        return self.tile_bytes + config.patches * patch.units * UNIT
+
     def stages_with(self, patch: Patch, problem: Problem, config: Config) -> int:
         tiles = (problem.device.shared_memory - BARRIER_BYTES) // self.tile_bytes - (self.window - 1)
-        stage_bytes = self.tile_bytes + config.patches * patch.units * UNIT
-        return min(tiles * self.tile_bytes // stage_bytes, _MOST_STAGES)
+        return min(tiles * self.tile_bytes // self._stage_bytes(patch, config), _MOST_STAGES)
 
 
 def _multiply(problem: Problem, config: Config, tiling: Tiling) -> Launch:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from faltung.algorithms.implicit_gemm import convolve, cost, wgrad
 from faltung.algorithms.implicit_gemm.config import Config
 from faltung.algorithms.implicit_gemm.layout import collapsed, with_copies
+from faltung.algorithms.shared.guesses import varied
 from faltung.integers import ceil_div, power_of_two_from
 from faltung.launch.limits import TENSOR_MEMORY_COLUMNS, cluster_sizes
 from faltung.problem import ROLES, Problem
 
 LISTED = 12
-SIMILAR_PENALTY = 1.12  # on a guess, for each better one of its kind, so that a short list is varied
+_SIMILAR_PENALTY = 1.12
 
 
 def _copy_sets(problem: Problem) -> list[str]:
@@ -155,29 +155,20 @@ def _guesses(problem: Problem) -> dict[Config, float]:
     return guesses
 
 
+def _kinds(config: Config) -> list[Hashable]:
+    is_resident, is_clustered = config.resident > 0, config.cluster > 0
+    return [
+        (is_resident, config.copies),
+        (config.band, config.pack, config.copies, is_resident, is_clustered),
+        (config.rows, config.columns, config.warps, config.band, config.pack, is_resident, is_clustered),
+    ]
+
+
 @functools.lru_cache(maxsize=256)
 def ranked(problem: Problem) -> list[Config]:
     """The best guesses, then the best for tighter limits, down to one that needs no workspace."""
-    guesses = _guesses(problem)
-    seen: collections.Counter[object] = collections.Counter()
-    varied = {}
-    for config in sorted(guesses, key=lambda config: (guesses[config], config.id)):
-        kinds = (
-            (config.resident > 0, config.copies),
-            (config.band, config.pack, config.copies, config.resident > 0, config.cluster > 0),
-            (
-                config.rows,
-                config.columns,
-                config.warps,
-                config.band,
-                config.pack,
-                config.resident > 0,
-                config.cluster > 0,
-            ),
-        )
-        varied[config] = guesses[config] * SIMILAR_PENALTY ** sum(seen[kind] for kind in kinds)
-        seen.update(kinds)
-    order = sorted(varied, key=varied.__getitem__)
+    guesses = sorted(_guesses(problem).items(), key=lambda pair: (pair[1], pair[0].id))
+    order = varied(guesses, _kinds, _SIMILAR_PENALTY)
     frugal = [
         config
         for config in order
@@ -186,5 +177,5 @@ def ranked(problem: Problem) -> list[Config]:
     in_place = [config for config in order if not config.copies]
     few_splits = [config for config in in_place if config.split < problem.device.multiprocessors]
     tighter = (*in_place[:2], *few_splits[:2], *frugal[: 4 if problem.kind == "wgrad" else 2])
-    listed = (*order[:LISTED], *sorted(tighter, key=varied.__getitem__), _needs_no_workspace(problem))
+    listed = (*order[:LISTED], *sorted(tighter, key=order.index), _needs_no_workspace(problem))
     return list(dict.fromkeys(listed))

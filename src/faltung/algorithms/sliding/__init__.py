@@ -2,35 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from faltung.algorithms.base import Candidate, Runner, Unsupported
+from faltung.algorithms.base import Candidate, Unsupported
 from faltung.algorithms.implicit_gemm.layout import collapsed
-from faltung.algorithms.shared.staging import Staged, staged_problem, staging_bytes
+from faltung.algorithms.shared.hopper import HopperAlgorithm, require_tma
+from faltung.algorithms.shared.staging import staged_problem, staging_bytes
 from faltung.algorithms.sliding import convolve, tiles, wgrad
 from faltung.algorithms.sliding.config import NAME, Config
 from faltung.algorithms.sliding.folding import folds
 from faltung.algorithms.sliding.walk import is_mappable
-from faltung.dtypes import HALVES
-from faltung.launch.arguments import needs_wide_offsets
-from faltung.launch.kernel import triton_unavailable
 from faltung.problem import ROLES, Problem, changed
 
 LISTED = 8
 _LONGEST_STRIDE = 4  # the copy engine spans 256 positions
-_LONGEST_AXIS = 2**28
-
-
-def require_tma(problem: Problem) -> None:
-    """What any kernel that reads through TMA needs."""
-    if reason := triton_unavailable(problem.device):
-        raise Unsupported(reason)
-    if problem.device.capability[0] != 9:
-        raise Unsupported("needs a GPU of compute capability 9.0")
-    if problem.dtype not in HALVES and not problem.tf32:
-        raise Unsupported("takes float16, bfloat16 and TF32")
-    if max(*problem.x.shape, *problem.y.shape) >= _LONGEST_AXIS or needs_wide_offsets(problem.w):
-        raise Unsupported("an axis or the weights are too long to count in 32 bits")
 
 
 def _require_support(problem: Problem) -> None:
@@ -43,6 +26,7 @@ def _require_support(problem: Problem) -> None:
 
 def kernel_problem(problem: Problem) -> Problem:
     """What the kernel itself computes, on copies of what it can't read well. `Staged` does the rest."""
+    _require_support(problem)
     is_folded, vector = folds(problem), problem.first.vector_length
     read = set(ROLES[problem.kind][:2]) - {"w", "x" * is_folded}
     copied = [role for role in read if not is_mappable(problem.spec(role))]
@@ -54,8 +38,6 @@ def kernel_problem(problem: Problem) -> Problem:
 
 def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
     tiling = tiles.fitted(collapsed(inner), config)
-    if isinstance(tiling, str):
-        raise Unsupported(tiling)
     workspace = staging_bytes(problem, inner) + (tiling.folding.rows.nbytes if tiling.folding else 0)
     attributes = {"deterministic", "direct", "tensor_core"}
     if isinstance(tiling, wgrad.Tiling):
@@ -67,27 +49,13 @@ def _describe(problem: Problem, inner: Problem, config: Config) -> Candidate:
     return Candidate(config.id, workspace, frozenset({*attributes, "batch_invariant"}))
 
 
-class Sliding:
-    name = NAME
-
-    def candidates(self, problem: Problem, limit: int | None) -> Iterator[Candidate]:
-        _require_support(problem)
-        inner = kernel_problem(problem)
-        configs = tiles.ranked(collapsed(inner))
-        if not configs:
-            raise Unsupported("its weights or running sums don't fit on a multiprocessor")
-        for config in configs[:LISTED]:
-            yield _describe(problem, inner, config)
-
-    def candidate(self, problem: Problem, candidate_id: str) -> Candidate:
-        _require_support(problem)
-        config = Config.parse(candidate_id)
-        return _describe(problem, kernel_problem(problem), config)
-
-    def build(self, problem: Problem, candidate: Candidate) -> Runner:
-        config, inner = Config.parse(candidate.id), kernel_problem(problem)
-        runner = (wgrad.WeightGradient if problem.kind == "wgrad" else convolve.Convolve)(inner, config)
-        return runner if inner is problem or inner == problem else Staged(problem, runner)
+class Sliding(HopperAlgorithm[Config]):
+    name, listed = NAME, LISTED
+    kernel_problem = staticmethod(kernel_problem)
+    ranked = staticmethod(tiles.ranked)
+    parse = staticmethod(Config.parse)
+    describe = staticmethod(_describe)
+    convolve, weight_gradient = convolve.Convolve, wgrad.WeightGradient
 
 
 ALGORITHM = Sliding()

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
+from faltung.algorithms.base import Unsupported
+from faltung.algorithms.shared.guesses import overlapped, varied
 from faltung.algorithms.sliding import convolve, wgrad
 from faltung.algorithms.sliding.config import Config
-from faltung.algorithms.sliding.walk import BOX
+from faltung.algorithms.sliding.walk import BOX, sliding_axis
 from faltung.integers import ceil_div
 from faltung.problem import ALIGNMENT, Problem
 
 _SPARE_REGISTERS = {2: 184, 3: 120}  # a thread's, for sums and left operands, by the number of teams
 _MOST_LOADS = 36  # the forward kernel unrolls them
 _BARRIER_BYTES = 2048
-_SIMILAR_PENALTY = 1.1  # on a guess, for each better one of its kind, so that a short list is varied
+_SIMILAR_PENALTY = 1.1
 _SHORTEST_ROW = 64  # bytes that a loaded row costs at least
 
 
@@ -36,29 +36,25 @@ RATES = Rates()
 Tiling = convolve.Tiling | wgrad.Tiling
 
 
-def tiling_of(problem: Problem, config: Config) -> Tiling:
-    return (wgrad if problem.kind == "wgrad" else convolve).Tiling(problem, config)
-
-
-def fitted(problem: Problem, config: Config) -> Tiling | str:
-    """The tiling, or why there is none. Batch-invariant mode needs one answer for every real batch."""
+def fitted(problem: Problem, config: Config) -> Tiling:
+    """Raises `Unsupported` if it doesn't fit. Batch-invariant mode needs one answer for every real batch."""
     size, is_wgrad = problem.dtype.itemsize, problem.kind == "wgrad"
     if problem.groups % config.pack:
-        return f"{problem.groups} groups don't divide into packs of {config.pack}"
+        raise Unsupported(f"{problem.groups} groups don't divide into packs of {config.pack}")
     if config.channels * size not in (32, 64, 128):
-        return "the kernel has no such tile"
-    tiling = tiling_of(problem, config)
+        raise Unsupported("the kernel has no such tile")
+    tiling = (wgrad if is_wgrad else convolve).Tiling(problem, config)
     loaded = (tiling.source_channels, tiling.target_channels)[: 1 + is_wgrad]
     if tiling.packs > 1 and any(count * size % ALIGNMENT for count in loaded):
-        return f"a pack's channels must fill a multiple of {ALIGNMENT} bytes"
+        raise Unsupported(f"a pack's channels must fill a multiple of {ALIGNMENT} bytes")
     if tiling.registers > _SPARE_REGISTERS[config.teams]:
-        return "its running sums don't fit in registers"
+        raise Unsupported("its running sums don't fit in registers")
     if tiling.shared_bytes + _BARRIER_BYTES > problem.device.shared_memory:
-        return "its tiles don't fit in shared memory"
+        raise Unsupported("its tiles don't fit in shared memory")
     if not is_wgrad and (tiling.loads > _MOST_LOADS or tiling.loads % config.tiles):
-        return "a step's loads are too many, or don't divide into stages"
+        raise Unsupported("a step's loads are too many, or don't divide into stages")
     if tiling.steps >= 2**30:
-        return "its steps are too many to count in 32 bits"
+        raise Unsupported("its steps are too many to count in 32 bits")
     return tiling
 
 
@@ -88,29 +84,31 @@ def cycles(problem: Problem, config: Config, tiling: Tiling, rates: Rates = RATE
     waves = ceil_div(tiling.programs, multiprocessors)
     limits = (*(waves * steps * limit for limit in step_limits), moved / multiprocessors / rates.memory)
     partial_sums = tiling.workspace if isinstance(tiling, wgrad.Tiling) else 0
-    overlapped = sum(limit**6 for limit in limits) ** (1 / 6)  # never perfectly
-    return overlapped + 2 * partial_sums / multiprocessors / rates.memory
+    return overlapped(*limits) + 2 * partial_sums / multiprocessors / rates.memory
 
 
-def _configs(problem: Problem) -> Iterator[Config]:
-    """Each with as many stages as fit."""
+def _deepest_tilings(problem: Problem) -> Iterator[tuple[Config, Tiling]]:
+    """Each configuration, with as many stages as fit."""
     widest = max(problem.group_channels, problem.group_filters)
     packs = [pack for pack in (1, 2, 4, 8, 16, 32) if pack == 1 or pack * widest <= 64]
     for channels, columns, teams, tiles, pack in itertools.product(
         (8, 16, 32, 64), (16, 32, 64), (2, 3), (1, 2, 3, 5), packs
     ):
-        config = Config(channels, columns, teams, 2, tiles, pack)
-        deepest_first = (replace(config, stages=stages) for stages in (8, 6, 5, 4, 3, 2))
-        yield from itertools.islice(
-            (each for each in deepest_first if not isinstance(fitted(problem, each), str)), 1
-        )
+        for stages in (8, 6, 5, 4, 3, 2):
+            config = Config(channels, columns, teams, stages, tiles, pack)
+            try:
+                tiling = fitted(problem, config)
+            except Unsupported:
+                continue
+            yield config, tiling
+            break
 
 
 def ranked(problem: Problem) -> list[Config]:
     """The best guess first, and of equals the one with the fewest loads."""
-    guesses = {config: cycles(problem, config, tiling_of(problem, config)) for config in _configs(problem)}
-    seen: collections.Counter[tuple[int, int]] = collections.Counter()
-    for config in sorted(guesses, key=lambda config: (guesses[config], -config.channels, config.id)):
-        guesses[config] *= _SIMILAR_PENALTY ** seen[config.columns, config.teams]
-        seen[config.columns, config.teams] += 1
-    return sorted(guesses, key=guesses.__getitem__)
+    sliding_axis(problem)  # without one, that is the reason to give
+    guesses = [(config, cycles(problem, config, tiling)) for config, tiling in _deepest_tilings(problem)]
+    if not guesses:
+        raise Unsupported("its weights or running sums don't fit on a multiprocessor")
+    guesses.sort(key=lambda pair: (pair[1], -pair[0].channels, pair[0].id))
+    return varied(guesses, lambda config: [(config.columns, config.teams)], _SIMILAR_PENALTY)

@@ -87,12 +87,27 @@ def reaches_of(problem: Problem) -> list[Reach]:
 
 
 class Boxes(Protocol):
-    """By axis, with the samples first."""
+    """The first four are by axis, with the samples first."""
 
     sizes: Ints
     box: Ints
     boxes: list[int]
     reaches: list[Reach]
+    source: TensorSpec
+    slide: int
+    window: int
+    planes: int
+    source_pitch: int
+
+
+def live_planes(walk: Boxes, problem: Problem) -> tuple[int, int]:
+    """The range of the source's planes that aren't all padding. A weight gradient also passes all of y's."""
+    origin, pitch = walk.reaches[walk.slide].origin, walk.source_pitch
+    first = max(0, -origin // pitch)
+    end = min(ceil_div(walk.source.shape[1 + walk.slide] - origin, pitch), walk.planes + walk.window - 1)
+    if problem.kind == "wgrad":
+        return min(first, walk.window - 1, walk.planes - 1), max(end, walk.planes)
+    return first, end
 
 
 def axis_arguments(
@@ -145,12 +160,8 @@ class Walk:
         self.reaches[slide] = Reach(stride, origin, 1, 1)
         self.window, self.source_pitch = ceil_div(self.kernel, stride), stride * self.target_pitch
         self.planes = ceil_div(self.sizes[slide], self.target_pitch)
-        self.first_live = max(0, -origin // self.source_pitch)
-        end_of_source = ceil_div(self.source.shape[1 + slide] - origin, self.source_pitch)
-        self.end_live = min(end_of_source, self.planes + self.window - 1)
-        if problem.kind == "wgrad":  # it walks through x's planes, and past all of y's
-            self.first_live = min(self.first_live, self.window - 1, self.planes - 1)
-            self.end_live = max(self.end_live, self.planes)
+        self.first_live, self.end_live = live_planes(self, problem)
+        if problem.kind == "wgrad":
             self.planes = self.end_live - self.first_live
 
         spans = tuple([(taps - 1) * dilation // step for taps, _, step, dilation in self.reaches])
