@@ -31,7 +31,6 @@ class Run(NamedTuple):
     dtype: torch.dtype
     layout: Layout
     post_ops: bool = False
-    deny: tuple[str, ...] = ()
 
 
 RUNS = {
@@ -41,7 +40,6 @@ RUNS = {
     "hard": Run("hard", torch.bfloat16, "channels-first"),
     "bf16-channels-first": Run("models", torch.bfloat16, "channels-first"),
     "tf32-channels-first": Run("models", torch.float32, "channels-first"),
-    "without-sliding": Run("models", torch.bfloat16, "channels-last", deny=("sliding", "halo")),
 }
 
 
@@ -61,7 +59,7 @@ def layers_of(workload: str, arguments: argparse.Namespace) -> list[Layer]:
 
 
 def contest_of(run: Run, device: str) -> Contest:
-    policy = resolve(policy_from_environment(tune_budget=None, tf32=True, deny=run.deny))
+    policy = resolve(policy_from_environment(tune_budget=None, tf32=True))
     return Contest(describe(device), run.dtype, run.layout, policy, run.post_ops)
 
 

@@ -35,6 +35,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "deterministic": {"deterministic": True},
     "batch-invariant": {"batch_invariant": True},
     "heuristic": {"search": "heuristic"},
+    "without sliding and halo": {"deny": ("sliding", "halo")},
 }
 REPEATS = 3
 SHARDS = 3  # processes for each repeat, and for the invariance

@@ -167,6 +167,7 @@ def sanitize(sanitizer: str, tool: str, tests: list[str]) -> Run:
     names = sorted({kernel.rpartition(".")[2] for kernel in kernels()})
     prefix = [sanitizer, "--tool", tool, "--print-limit", "0", "--strip-paths", "no"]
     prefix += ["--target-processes", "application-only"]
+    prefix += ["--launch-timeout", "600"]  # on a busy host, importing torch outlasts the default
     prefix += ["--report-api-errors", "no"]  # libraries probe the driver with calls that may fail
     prefix += [word for name in names for word in ("--kernel-name", f"kne={name}")]
     return run_tests(prefix, tests, **({"TRITON_DISABLE_LINE_INFO": "0"} if tool == "racecheck" else {}))
