@@ -43,6 +43,8 @@ TESTS = (
     "tests/pooling/test_pool_passes.py",
     "tests/scatters/test_scatter_values.py",
 )
+# A test that fills the device would take minutes under racecheck.
+SMALL_TESTS = ("-m", "not host and not large", "-k", "not full_device")
 SUMMARIES = {"memcheck": r"ERROR SUMMARY: (\d+) error", "racecheck": r"RACECHECK SUMMARY: (\d+) hazard"}
 MOST_LAUNCHES = 40  # a test with more repeats itself, and would take minutes under racecheck
 
@@ -148,7 +150,7 @@ def run_tests(prefix: list[str], arguments: list[str], **variables: str) -> Run:
 
 
 def survey(processes: int) -> list[Run]:
-    shares = (["-m", "not host and not large", f"--share={i}/{processes}", *TESTS] for i in range(processes))
+    shares = ([*SMALL_TESTS, f"--share={i}/{processes}", *TESTS] for i in range(processes))
     with ThreadPoolExecutor(processes) as pool:
         return list(pool.map(lambda arguments: run_tests([], arguments), shares))
 

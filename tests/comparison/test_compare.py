@@ -192,12 +192,15 @@ def test_a_kernel_counts_once_and_for_the_operator_round_it():
     assert profile.layers == {"input 1x4x9, weight 2x4x3": 5}
 
 
-def test_advice_on_a_gpu_follows_the_readings(clock):
+def test_advice_on_a_gpu_follows_the_readings(clock, monkeypatch):
     found = compared(clock, steady(10), steady(10))
 
-    def advised(dtype, last, kinds, compiled=0, **fields):
+    def advised(dtype, last, kinds, compiled=0, winner="cudnn:eng0", **fields):
         x, w = (TensorSpec.dense(tuple(each.shape), dtype, last) for each in (X, W))
         problems = Counter([layer_problems(x, w, Device("cuda", 0))["forward"]])
+        monkeypatch.setattr(
+            advice.usage, "stats", lambda: [advice.usage.Usage(*problems, winner, 0, "rules")]
+        )
         ours = Readings([10.0], problems=problems, profile=Profile(kinds, compiled_calls=compiled))
         on_gpu = replace(found, verdict="slower", setup={"type": "cuda"}, faltung=judging._steps(ours, True))
         text = " ".join(advice.suggestions(replace(on_gpu, tuning_seconds=0), ours, faltung.Policy(**fields)))
@@ -208,6 +211,8 @@ def test_advice_on_a_gpu_follows_the_readings(clock):
         }
 
     assert advised(torch.bfloat16, True, {"convolutions": 9.5}) == set()
+    assert advised(torch.bfloat16, False, {"convolutions": 9.5}) == {"--channels-last"}
+    assert advised(torch.bfloat16, False, {"convolutions": 9.5}, winner="halo:16x16-p1") == set()
     assert advised(torch.float32, False, {"norms": 2, "other": 2}, norms=False) == {
         *("host", "--norms", "--channels-last", "torch.compile", "autocast")
     }

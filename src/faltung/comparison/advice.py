@@ -8,6 +8,7 @@ from faltung.comparison.result import Comparison
 from faltung.comparison.turns import Readings
 from faltung.policy import Policy
 from faltung.problem import Problem
+from faltung.selection import usage
 
 _LARGE_SHARE = 0.15  # of the device time
 _LONG_TUNING = 5.0  # seconds
@@ -17,6 +18,12 @@ def _is_mostly(readings: Readings, holds: Callable[[Problem], bool]) -> bool:
     """By the convolutions' arithmetic."""
     work = [(calls * problem.flops, holds(problem)) for problem, calls in readings.problems.items()]
     return 2 * sum(flops for flops, is_so in work if is_so) > sum(flops for flops, _ in work)
+
+
+def _mostly_prefers_channels_last(readings: Readings) -> bool:
+    """`halo` reads channels-first in place, so its layers have nothing to gain."""
+    in_place = {row.problem for row in usage.stats() if row.algorithm == "halo"}
+    return _is_mostly(readings, lambda problem: not (problem.first.is_channels_last or problem in in_place))
 
 
 def _on_gpu(found: Comparison, ours: Readings, policy: Policy) -> Iterator[str]:
@@ -39,9 +46,9 @@ def _on_gpu(found: Comparison, ours: Readings, policy: Policy) -> Iterator[str]:
         yield f"Norms take {share('norms'):.0%} of the device time. Try norms=True (--norms)."
     if is_compiled and not policy.fuse:
         yield "Try fuse=True (--fuse), which makes compiled graphs channels-last and fuses into their layers."
-    if not (is_compiled or policy.channels_last) and _is_mostly(ours, lambda p: not p.first.is_channels_last):
+    if not (is_compiled or policy.channels_last) and _mostly_prefers_channels_last(ours):
         yield (
-            "Most convolutions get channels-first tensors, which their fastest kernels must copy. Try"
+            "Most convolutions get channels-first tensors, and run in kernels that prefer channels-last. Try"
             " channels_last=True (--channels-last)."
         )
     if not is_compiled and (rest := share("copies", "other")) > _LARGE_SHARE:
