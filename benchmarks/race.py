@@ -1,4 +1,4 @@
-"""Time and check one algorithm's first candidates on chosen layers: the tool for tuning a kernel or a rule.
+"""Time and check algorithms' first candidates on chosen layers: the tool for tuning a kernel or a rule.
 
     python benchmarks/race.py depthwise --count 8 --out race.jsonl convnext_tiny:conv1,conv3 mednext_3d:conv1
 
@@ -39,6 +39,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("algorithm", choices=algorithms.NAMES)
+    parser.add_argument("--beside", choices=algorithms.NAMES, help="race this one's candidates too")
     parser.add_argument("layers", nargs="+", metavar="MODEL[:LAYER,...]")
     parser.add_argument("--count", type=int, default=6)
     parser.add_argument("--layout", choices=LAYOUTS, default=LAYOUTS[0])
@@ -61,11 +62,12 @@ def problems(options: argparse.Namespace, device: Device) -> Iterator[tuple[str,
 
 
 def build_field(options: argparse.Namespace, problem: Problem) -> Field:
-    algorithm = algorithms.get(options.algorithm)
-    with contextlib.suppress(Unsupported):
-        listed = itertools.islice(algorithm.candidates(problem, None), options.count)
-        return [(candidate, algorithm.build(problem, candidate)) for candidate in listed]
-    return []
+    field: Field = []
+    for algorithm in map(algorithms.get, filter(None, (options.algorithm, options.beside))):
+        with contextlib.suppress(Unsupported):
+            listed = itertools.islice(algorithm.candidates(problem, None), options.count)
+            field += [(candidate, algorithm.build(problem, candidate)) for candidate in listed]
+    return field
 
 
 def race(problem: Problem, field: Field) -> Iterator[dict[str, Any]]:
